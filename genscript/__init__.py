@@ -1,0 +1,1 @@
+"""What to generate: specs, the expression tracer and the renderer. Nothing here imports torch."""

@@ -1,0 +1,216 @@
+"""Argument lists. One list yields the C struct, its packing, the checks and the torch schema."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from kernelgen.genscript.dtypes import INT32, INT64, DType
+from kernelgen.genscript.errors import SpecError
+
+# A size is a number, a name, or a Python expression over names. The first input tensor to use a
+# new name defines it, and the kernel receives it as an int64 field.
+Size = int | str
+
+
+class Access(Enum):
+    READ = "read"
+    MUTATE = "mutate"
+    OUTPUT = "output"  # allocated, uninitialised, and returned by the binding
+
+
+@dataclass(frozen=True)
+class Record:
+    """A struct of int64 fields. Python passes an array of them as an int64 matrix."""
+
+    name: str
+    doc: str
+    fields: tuple[str, ...]
+
+    def row(self, **values: int) -> list[int]:
+        return [values[name] for name in self.fields]
+
+
+@dataclass(frozen=True)
+class Scalar:
+    name: str
+    dtype: DType = INT64
+    doc: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.dtype.code:
+            raise SpecError(f"scalar {self.name!r} cannot be passed as {self.dtype}")
+
+    @property
+    def python_type(self) -> str:
+        return "float" if self.dtype.is_float else "bool" if self.dtype is DType.BOOL else "int"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor argument, contiguous unless `strided`.
+
+    With several types, the kernel gets an untyped pointer and a `<name>_type` field that holds the
+    position of the actual one. A strided tensor adds a `<name>_stride<axis>` field for each axis.
+    An absent optional tensor is a null pointer, and the sizes that it defines are 0.
+    """
+
+    name: str
+    dtype: DType | tuple[DType, ...]
+    shape: tuple[Size, ...]
+    access: Access = Access.READ
+    optional: bool = False
+    strided: bool = False
+    record: Record | None = None
+    doc: str = ""
+
+    def __post_init__(self) -> None:
+        if self.is_output and (self.optional or self.strided or len(self.dtypes) > 1):
+            raise SpecError(f"output {self.name!r} must be contiguous, required and of one type")
+
+    @classmethod
+    def of(cls, record: Record, name: str, count: Size) -> "Tensor":
+        return cls(name, INT64, (count, len(record.fields)), record=record)
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return self.dtype if isinstance(self.dtype, tuple) else (self.dtype,)
+
+    @property
+    def is_output(self) -> bool:
+        return self.access is Access.OUTPUT
+
+    @property
+    def c_type(self) -> str:
+        element = self.dtypes[0].c_name if len(self.dtypes) == 1 else "void"
+        const = "const " if self.access is Access.READ else ""
+        return f"{const}{self.record.name if self.record else element}*"
+
+
+Argument = Scalar | Tensor
+
+
+@dataclass(frozen=True)
+class Field:
+    """One member of the C struct. `value` is the Python expression that the binding packs."""
+
+    name: str
+    c_type: str
+    code: str
+    value: str
+    doc: str = ""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A function that a library exports as `int name(const Args*, void* stream)`.
+
+    With `workspace`, it also exports `int64_t name_workspace(const Args*)`, and the binding passes
+    that many uninitialised bytes, allocated by torch, as the struct's last field.
+    """
+
+    name: str
+    doc: str
+    arguments: tuple[Argument, ...]
+    workspace: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.inputs or self.inputs[0].optional:
+            raise SpecError(f"{self.name}: the first tensor names the device, so it is required")
+        names = [field.name for field in self.fields]
+        if repeated := {name for name in names if names.count(name) > 1}:
+            raise SpecError(f"{self.name}: {min(repeated)!r} is declared twice")
+
+    @property
+    def struct_name(self) -> str:
+        return self.name.title().replace("_", "") + "Args"
+
+    @property
+    def parameters(self) -> list[Argument]:
+        """What a caller passes."""
+        return [each for each in self.arguments if each not in self.outputs]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in self.arguments if isinstance(each, Tensor)]
+
+    @property
+    def scalars(self) -> list[Scalar]:
+        return [each for each in self.arguments if isinstance(each, Scalar)]
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if not tensor.is_output]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if tensor.is_output]
+
+    @cached_property
+    def sizes(self) -> dict[str, tuple[Tensor, int]]:
+        """Each named size, with the tensor and axis that define it."""
+        scalars = {scalar.name for scalar in self.scalars}
+        sizes: dict[str, tuple[Tensor, int]] = {}
+        for tensor in self.inputs:
+            for axis, size in enumerate(tensor.shape):
+                if isinstance(size, str) and size.isidentifier() and size not in scalars:
+                    sizes.setdefault(size, (tensor, axis))
+        return sizes
+
+    @cached_property
+    def fields(self) -> tuple[Field, ...]:
+        fields = [field for tensor in self.tensors for field in _tensor_fields(tensor)]
+        fields += [Field(name, INT64.c_name, INT64.code, name) for name in self.sizes]
+        fields += [
+            Field(each.name, each.dtype.c_name, each.dtype.code, each.name, each.doc)
+            for each in self.scalars
+        ]
+        # Widest first leaves no padding between fields.
+        return tuple(sorted(fields, key=lambda field: -struct.calcsize(field.code)))
+
+    @property
+    def format(self) -> str:
+        """The `struct` format of `fields`, padded to where the workspace pointer would follow."""
+        return "@" + "".join(field.code for field in self.fields) + "0P"
+
+    @property
+    def offsets(self) -> dict[str, int]:
+        codes = "".join(field.code for field in self.fields)
+        return {field.name: struct.calcsize(codes[:i]) for i, field in enumerate(self.fields)}
+
+    @property
+    def struct_size(self) -> int:
+        return struct.calcsize(self.format + "P" * self.workspace)
+
+    @property
+    def schema(self) -> str:
+        """The signature in the notation of `torch.library`."""
+        parameters = []
+        for index, each in enumerate(self.parameters):
+            if isinstance(each, Scalar):
+                kind = each.python_type.replace("int", "SymInt")
+            else:
+                alias = f"(a{index}!)" if each.access is Access.MUTATE else ""
+                kind = f"Tensor{alias}{'?' * each.optional}"
+            parameters.append(f"{kind} {each.name}")
+        results = ", ".join("Tensor" for _ in self.outputs)
+        return (
+            f"({', '.join(parameters)}) -> {results if len(self.outputs) == 1 else f'({results})'}"
+        )
+
+
+def _tensor_fields(tensor: Tensor) -> Iterator[Field]:
+    name = tensor.name
+
+    def if_present(value: str) -> str:
+        return f"0 if {name} is None else {value}" if tensor.optional else value
+
+    yield Field(name, tensor.c_type, "P", if_present(f"{name}.data_ptr()"), tensor.doc)
+    if len(tensor.dtypes) > 1:
+        doc = ", ".join(f"{index} is {dtype}" for index, dtype in enumerate(tensor.dtypes))
+        yield Field(f"{name}_type", INT32.c_name, INT32.code, f"{name}_type", doc)
+    if tensor.strided:
+        for axis in range(len(tensor.shape)):
+            stride = if_present(f"{name}.stride({axis})")
+            yield Field(f"{name}_stride{axis}", INT64.c_name, INT64.code, stride)

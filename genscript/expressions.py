@@ -1,0 +1,198 @@
+"""Traced values: the expressions that an optimizer's methods build when they are called."""
+
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import NoReturn, TypeAlias
+
+from kernelgen.genscript.errors import SpecError
+
+
+class Rank(IntEnum):
+    """How often a value changes."""
+
+    UNIFORM = 0
+    ROW = 1
+    ELEMENT = 2
+
+
+class Kind(Enum):
+    """Per-element values are always floats: a comparison of them gives 1 or 0."""
+
+    BOOL = "bool"
+    INT = "int"
+    FLOAT = "float"
+
+
+COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+_LOGIC = ("both", "either", "negate")
+_KEEP_INTEGERS = (
+    *("add", "subtract", "multiply", "floor_divide", "remainder", "negative"),
+    *("abs", "minimum", "maximum"),
+)
+
+Operand: TypeAlias = "Value | float | int | bool"
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A node of an expression. A leaf has no operands, and a number or a name as `payload`."""
+
+    op: str
+    rank: Rank
+    kind: Kind
+    operands: tuple["Value", ...] = ()
+    payload: str | float | None = None
+
+    __hash__ = object.__hash__
+
+    def __add__(self, other: Operand) -> "Value":
+        return apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> "Value":
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> "Value":
+        return apply("subtract", self, other)
+
+    def __rsub__(self, other: Operand) -> "Value":
+        return apply("subtract", other, self)
+
+    def __mul__(self, other: Operand) -> "Value":
+        return apply("multiply", self, other)
+
+    def __rmul__(self, other: Operand) -> "Value":
+        return apply("multiply", other, self)
+
+    def __truediv__(self, other: Operand) -> "Value":
+        if self.rank is Rank.ELEMENT and lift(other).rank is not Rank.ELEMENT:
+            return self * apply("divide", 1.0, other)  # one division a row, not one an element
+        return apply("divide", self, other)
+
+    def __rtruediv__(self, other: Operand) -> "Value":
+        return apply("divide", other, self)
+
+    def __floordiv__(self, other: Operand) -> "Value":
+        return apply("floor_divide", self, other)
+
+    def __rfloordiv__(self, other: Operand) -> "Value":
+        return apply("floor_divide", other, self)
+
+    def __mod__(self, other: Operand) -> "Value":
+        return apply("remainder", self, other)
+
+    def __rmod__(self, other: Operand) -> "Value":
+        return apply("remainder", other, self)
+
+    def __pow__(self, other: Operand) -> "Value":
+        if not isinstance(other, Value) and other in (2, 0.5):
+            return self * self if other == 2 else apply("sqrt", self)
+        return apply("power", self, other)
+
+    def __rpow__(self, other: Operand) -> "Value":
+        return apply("power", other, self)
+
+    def __neg__(self) -> "Value":
+        return apply("negative", self)
+
+    def __pos__(self) -> "Value":
+        return self
+
+    def __abs__(self) -> "Value":
+        return apply("abs", self)
+
+    def __lt__(self, other: Operand) -> "Value":
+        return apply("less", self, other)
+
+    def __le__(self, other: Operand) -> "Value":
+        return apply("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> "Value":
+        return apply("less", other, self)
+
+    def __ge__(self, other: Operand) -> "Value":
+        return apply("less_equal", other, self)
+
+    def __eq__(self, other: Operand) -> "Value":  # type: ignore[override]
+        return apply("equal", self, other)
+
+    def __ne__(self, other: Operand) -> "Value":  # type: ignore[override]
+        return apply("not_equal", self, other)
+
+    def __and__(self, other: Operand) -> "Value":
+        return apply("both", self, other)
+
+    def __or__(self, other: Operand) -> "Value":
+        return apply("either", self, other)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> "Value":
+        return apply("negate", self)
+
+    def __bool__(self) -> NoReturn:
+        raise SpecError(
+            "this value is known only while training, so Python's `if`, `and`, `or`, `not`, `min` "
+            "and `max` cannot test it. Use spec.where, &, |, ~, spec.minimum or spec.maximum, or "
+            "make the choice a bool or enum field"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise SpecError(
+            "this value is known only while training, so `float` and the `math` module cannot "
+            "take it. Use spec.sqrt, spec.exp and the other functions of kernelgen.spec"
+        )
+
+
+def lift(operand: object) -> Value:
+    """A traced value as it is, or a Python number as a constant."""
+    if isinstance(operand, Value):
+        return operand
+    for number, kind in ((bool, Kind.BOOL), (int, Kind.INT), (float, Kind.FLOAT)):
+        if isinstance(operand, number):
+            return Value("constant", Rank.UNIFORM, kind, payload=number(operand))
+    raise SpecError(f"expected a number or a traced value, got {type(operand).__name__}")
+
+
+def convert(value: Value, kind: Kind) -> Value:
+    if value.kind is kind:
+        return value
+    if value.op == "constant":
+        assert value.payload is not None
+        return lift({Kind.BOOL: bool, Kind.INT: int, Kind.FLOAT: float}[kind](value.payload))
+    return Value(f"to_{kind.value}", value.rank, kind, (value,))
+
+
+def _common_kind(values: list[Value]) -> Kind:
+    return Kind.FLOAT if any(value.kind is Kind.FLOAT for value in values) else Kind.INT
+
+
+def apply(op: str, *operands: Operand) -> Value:
+    """The node for `op`, with its operands converted to the kinds that it works on."""
+    values = [lift(operand) for operand in operands]
+    rank = max(value.rank for value in values)
+    if rank is Rank.ELEMENT:
+        kinds, result = [Kind.FLOAT] * len(values), Kind.FLOAT
+    elif op == "where":
+        result = _common_kind(values[1:])
+        kinds = [Kind.BOOL, result, result]
+    elif op in _LOGIC:
+        kinds, result = [Kind.BOOL] * len(values), Kind.BOOL
+    elif op in COMPARISONS:
+        kinds, result = [_common_kind(values)] * 2, Kind.BOOL
+    else:
+        result = _common_kind(values) if op in _KEEP_INTEGERS else Kind.FLOAT
+        kinds = [result] * len(values)
+    return Value(op, rank, result, tuple(map(convert, values, kinds)))
+
+
+def reduce_row(value: Value) -> Value:
+    """The sum of a per-element value over its row."""
+    if value.rank is not Rank.ELEMENT:
+        raise SpecError("sum, mean and norm reduce a per-element value; this one has no elements")
+    return Value("sum", Rank.ROW, Kind.FLOAT, (value,))
+
+
+STEP = Value("step", Rank.UNIFORM, Kind.INT)
+WIDTH = Value("width", Rank.UNIFORM, Kind.INT)
+WEIGHT = Value("weight", Rank.ELEMENT, Kind.FLOAT)
+GRADIENT = Value("gradient", Rank.ELEMENT, Kind.FLOAT)

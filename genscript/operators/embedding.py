@@ -1,0 +1,234 @@
+"""Table-batched embeddings: look rows up, sort what was looked up, then update each row once.
+
+Every row of a module has a key: its table's `first_key` plus its id. For each id, `lookup` records
+an entry, `key << 32 | payload`. The payload is where the id's gradient starts in the flattened
+output. When ids are scaled, it is instead the id's position, and `routes[position]` holds
+`start << 32 | the bits of a float scale`. Under max pooling a position takes the scale's place, and
+`winners` holds the position that won each output element. Absent ids get `absent_key`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+from kernelgen.genscript import spec
+from kernelgen.genscript.arguments import Access, Argument, Entry, Record, Scalar, Tensor
+from kernelgen.genscript.backends import CPU, CUDA, HIP
+from kernelgen.genscript.dtypes import BOOL, FP32, FP64, INDICES, INT32, INT64, DType
+from kernelgen.genscript.faults import FAULT_ARGUMENT
+from kernelgen.genscript.optimizer import Optimizer, State, identifier
+from kernelgen.genscript.program import Program, compile_program
+from kernelgen.genscript.variant import Operator, Selection, Variant
+
+MAX_KEYS = 2**32 - 1
+MAX_IDS = 2**30  # the GPU sums a row in a tree of five levels, each 32 wide
+MAX_OUTPUT = 2**32 - 1
+MAX_WIDTH = 2**20
+
+
+class FaultCode(IntEnum):
+    BAD_ID = 1
+    BAD_OFFSET = 2
+
+
+SEGMENT = Record(
+    "Segment",
+    "The bags of one feature. `first_bag` and `bag_count` are in units of the call's `batch`.",
+    (
+        *("table", "first_weight", "rows", "width", "first_key", "padding_id"),
+        *("first_bag", "bag_count", "first_output", "output_stride"),
+    ),
+)
+NO_PADDING = -(2**63)
+
+TABLE = Record(
+    "Table",
+    "A table that is being trained. Tables are listed in the order of their keys.",
+    ("index", "first_weight", "rows", "width", "first_key", "first_row"),
+)
+
+
+@dataclass(frozen=True)
+class Lookup(Variant):
+    operator = "embedding"
+    template = "lookup"
+
+    weights: DType
+    output: DType = FP32
+    pooling: str = "sum"  # "sum" also serves mean pooling; the others are "max" and "none"
+
+    @property
+    def name(self) -> str:
+        pooling = "" if self.pooling == "sum" else f"_{self.pooling}"
+        output = "" if self.output is FP32 else f"_to_{self.output}"
+        return f"lookup{pooling}_{self.weights}{output}"
+
+    @property
+    def fault_codes(self) -> type[FaultCode]:
+        return FaultCode
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        output_shape = ("output_rows", "output_columns")
+        arguments = (
+            Tensor("weights", self.weights, ("weight_count",)),
+            Tensor.of(SEGMENT, "segments", "segment_count"),
+            Tensor("indices", INDICES, ("id_count",)),
+            Tensor("offsets", INDICES, ("offset_count",)),
+            Tensor("sample_weights", FP32, ("id_count",), optional=True),
+            Tensor("output", self.output, output_shape, Access.MUTATE),
+            Tensor("entries", INT64, ("id_count",), Access.MUTATE, optional=True),
+            Tensor("routes", INT64, ("id_count",), Access.MUTATE, optional=True),
+            Tensor("winners", INT32, output_shape, Access.MUTATE, optional=True, doc="of a max"),
+            FAULT_ARGUMENT,
+            Scalar("call", doc="names this call in a fault"),
+            Scalar("batch"),
+            Scalar("most_bags", doc="of any segment"),
+            Scalar("absent_key"),
+            Scalar("widest", doc="of any segment"),
+            Scalar("alignment", doc="a power of two that divides every width and output position"),
+            Scalar("mean", BOOL),
+            Scalar("skip_bad_ids", BOOL),
+        )
+        doc = "Pool each bag's rows into `output`, and record the ids in `entries` if it is given."
+        return (Entry("lookup", doc, arguments),)
+
+
+@dataclass(frozen=True)
+class Sort(Variant):
+    operator = "embedding"
+    template = "sort"
+
+    @property
+    def name(self) -> str:
+        return "sort"
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        arguments = (
+            Tensor("entries", INT64, ("id_count",)),
+            Tensor("ordered", INT64, ("id_count",), Access.OUTPUT),
+            Scalar("key_bits", doc="no key has more"),
+        )
+        doc = "The entries in order of their keys. Equal keys keep their order."
+        return (Entry("sort", doc, arguments, workspace=True),)
+
+
+@dataclass(frozen=True)
+class Update(Variant):
+    operator = "embedding"
+    template = "update"
+
+    optimizer: Optimizer
+    weights: DType
+    gradient: DType = FP32
+    max_pooled: bool = False
+
+    @property
+    def name(self) -> str:
+        plain = spec.parsed(self.optimizer.rule)
+        parts = ["update", self.optimizer.snake_name]
+        for switch, default in zip(self.optimizer.switches, plain.switches, strict=True):
+            if switch != default:
+                value = getattr(switch.value, "name", "on" if switch.value else "off")
+                parts.append(identifier(f"{switch.name}_{value}").lower())
+        parts.append(str(self.weights))
+        for state, declared in zip(self.optimizer.states, plain.states, strict=True):
+            if state != declared:
+                parts.append(f"{identifier(state.name)}_{self.dtype_of(state)}")
+        parts += ["max"] * self.max_pooled
+        return "_".join(parts) + ("" if self.gradient is FP32 else f"_from_{self.gradient}")
+
+    @property
+    def origin(self) -> str:
+        module = ".".join(map(identifier, self.optimizer.rule.__module__.strip("_").split(".")))
+        return f"{module}.{identifier(self.optimizer.name)}"
+
+    @property
+    def program(self) -> Program:
+        return compile_program(self.optimizer)
+
+    @property
+    def row_states(self) -> list[State]:
+        return [state for state in self.optimizer.states if state.is_per_row]
+
+    @property
+    def element_states(self) -> list[State]:
+        return [state for state in self.optimizer.states if not state.is_per_row]
+
+    def dtype_of(self, state: State) -> DType:
+        return state.dtype(self.weights)
+
+    def argument_for(self, state: State) -> str:
+        return f"{identifier(state.name)}_state"
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        states = (
+            Tensor(
+                self.argument_for(state),
+                self.dtype_of(state),
+                ("row_count" if state.is_per_row else "weight_count",),
+                Access.MUTATE,
+            )
+            for state in self.optimizer.states
+        )
+        winners = [Tensor("winners", INT32, ("gradient_count",))] if self.max_pooled else []
+        arguments: tuple[Argument, ...] = (
+            Tensor("weights", self.weights, ("weight_count",), Access.MUTATE),
+            *states,
+            Tensor.of(TABLE, "tables", "table_count"),
+            Tensor(
+                "settings",
+                FP64,
+                ("module_tables", len(self.optimizer.settings)),
+                doc="the optimizer's numbers, by a table's index",
+            ),
+            Tensor("clock", INT64, (2,), Access.MUTATE, doc="the step count and rounding seed"),
+            Tensor("entries", INT64, ("id_count",), doc="sorted"),
+            Tensor("routes", INT64, ("id_count",), optional=True),
+            Tensor("gradient", self.gradient, ("gradient_count",)),
+            *winners,
+            Tensor("unscale", FP32, (1,), optional=True, doc="multiplies the gradient"),
+            Tensor("row_ids", INT64, ("row_count",), optional=True, doc="if rows are cached"),
+            FAULT_ARGUMENT,
+            Scalar("row_count"),
+            Scalar("widest", doc="of any table"),
+            Scalar("alignment", doc="a power of two that divides every width and output position"),
+            Scalar("advance", INT32, doc="added to the step count first"),
+            Scalar("stochastic", BOOL, doc="whether 16-bit results are rounded at random"),
+        )
+        doc = "Sum the gradients of each row that the entries name, and update it once."
+        return (Entry("update", doc, arguments, workspace=True),)
+
+
+@spec.optimizer
+class Accumulate:
+    """Run over a buffer of zeros, this leaves an ordinary dense gradient in it."""
+
+    def update(self, w: spec.Value, g: spec.Value) -> spec.Value:
+        return w + g
+
+
+def variants(selection: Selection) -> Iterator[Variant]:
+    yield Sort()
+    for dtype in selection.weights_dtypes:
+        yield Lookup(dtype)
+        for optimizer in (*selection.optimizers, spec.parsed(Accumulate)):
+            yield Update(optimizer, dtype)
+
+
+def is_prebuilt(variant: Variant) -> bool:
+    if not isinstance(variant, Update):
+        return True
+    common = ("SGD", "Adagrad", "Adam", "Accumulate") if variant.weights is FP32 else ()
+    return variant.optimizer.name in ("RowwiseAdagrad", *common)
+
+
+OPERATOR = Operator(
+    "embedding",
+    "Table-batched embeddings with fused optimizers.",
+    variants,
+    is_prebuilt,
+    backends=(CPU, CUDA, HIP),
+)

@@ -1,0 +1,170 @@
+"""An optimizer's class, parsed once into frozen records."""
+
+import inspect
+import re
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Annotated, Any
+
+from kernelgen.genscript.dtypes import FLOATS, INT64, DType
+from kernelgen.genscript.errors import SpecError
+from kernelgen.genscript.expressions import Kind, Rank, Value
+
+# The keyword arguments of every fused optimizer, which a spec's fields would hide.
+RESERVED_NAMES = (
+    *("bags", "in_backward", "stochastic_rounding", "seed", "state_dtypes", "per_table"),
+    *("params", "tables"),
+)
+
+
+# The annotations that declare a state with one number for each weight, or for each row.
+PerElement = Annotated[Value, Rank.ELEMENT]
+PerRow = Annotated[Value, Rank.ROW]
+
+
+@dataclass(frozen=True)
+class StateOptions:
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class State:
+    name: str
+    rank: Rank
+    declared_dtype: DType | None = None
+
+    def dtype(self, weights: DType) -> DType:
+        """The one answer that allocation, argument checks and every kernel read."""
+        return self.declared_dtype or weights.accumulator
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.INT if self.declared_dtype is INT64 else Kind.FLOAT
+
+    @property
+    def is_per_row(self) -> bool:
+        return self.rank is Rank.ROW
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A number that is passed at run time. Its default is no part of the kernel."""
+
+    name: str
+    kind: Kind
+    default: float | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Switch:
+    """A bool or enum field. Its value chooses what is traced, and so the variant."""
+
+    name: str
+    value: bool | Enum
+
+    def set_to(self, value: object) -> "Switch":
+        if isinstance(self.value, bool):
+            if not isinstance(value, bool):
+                raise SpecError(f"{self.name} must be True or False, got {value!r}")
+            return replace(self, value=value)
+        members = type(self.value)
+        for member in members:
+            if value is member or str(value).strip().lower() == member.name.lower():
+                return replace(self, value=member)
+        names = ", ".join(member.name.lower() for member in members)
+        raise SpecError(f"{self.name} must be one of {names}; got {value!r}")
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    name: str
+    settings: tuple[Setting, ...]
+    switches: tuple[Switch, ...]
+    states: tuple[State, ...]
+    rule: type = field(repr=False)
+
+    @property
+    def snake_name(self) -> str:
+        return identifier(re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", self.name)).lower()
+
+    def configured(
+        self, switches: Mapping[str, object], state_dtypes: Mapping[str, object]
+    ) -> "Optimizer":
+        """This optimizer with some switches set and some states' types overridden."""
+        states = {state.name: state for state in self.states}
+        for name, dtype in state_dtypes.items():
+            if name not in states:
+                raise SpecError(f"{self.name} has no state {name!r}; it has {list(states)}")
+            if states[name].kind is Kind.INT or DType.parse(dtype) not in FLOATS:
+                raise SpecError(f"state {name!r} of {self.name} cannot be stored as {dtype}")
+            states[name] = replace(states[name], declared_dtype=DType.parse(dtype))
+        chosen = tuple(each.set_to(switches.get(each.name, each.value)) for each in self.switches)
+        return replace(self, switches=chosen, states=tuple(states.values()))
+
+
+def identifier(name: str) -> str:
+    """`name` in ASCII letters, digits and underscores, so that it cannot become code."""
+    return re.sub(r"[^A-Za-z0-9_]|^[0-9_]", lambda match: f"u{ord(match[0]):x}", name)
+
+
+def location(rule: type) -> str:
+    """Where a spec's class is written, as far as Python knows."""
+    try:
+        return f"{inspect.getsourcefile(rule)}:{inspect.getsourcelines(rule)[1]}"
+    except (OSError, TypeError):
+        return rule.__qualname__
+
+
+def parse_optimizer(rule: type) -> Optimizer:
+    try:
+        if not callable(getattr(rule, "update", None)):
+            raise SpecError("it needs a method update(self, w, g)")
+        fields = [
+            _parse_field(name, annotation, getattr(rule, name, None))
+            for name, annotation in _annotations(rule).items()
+        ]
+    except (SpecError, NameError) as error:
+        raise SpecError(f"{location(rule)}: in {rule.__name__}: {error}") from None
+    return Optimizer(
+        rule.__name__,
+        tuple(each for each in fields if isinstance(each, Setting)),
+        tuple(each for each in fields if isinstance(each, Switch)),
+        tuple(each for each in fields if isinstance(each, State)),
+        rule,
+    )
+
+
+def _annotations(rule: type) -> dict[str, Any]:
+    """The class's own fields first, so that `lr` leads the signature."""
+    hints = typing.get_type_hints(rule, include_extras=True)
+    return {name: hints[name] for base in rule.__mro__ for name in inspect.get_annotations(base)}
+
+
+def _parse_field(name: str, annotation: Any, default: Any) -> Setting | Switch | State:
+    if name in RESERVED_NAMES:
+        raise SpecError(f"{name!r} is an argument of every optimizer; rename the field")
+    if annotation in (PerElement, PerRow):
+        return _parse_state(name, typing.get_args(annotation)[1], default)
+    if annotation in (float, int):
+        if not isinstance(default, int | float | None):
+            raise SpecError(f"the default of {name!r} must be a number, got {default!r}")
+        return Setting(name, Kind.FLOAT if annotation is float else Kind.INT, default)
+    if annotation is bool or (isinstance(annotation, type) and issubclass(annotation, Enum)):
+        if not isinstance(default, annotation):
+            raise SpecError(f"{name!r} needs a default of type {annotation.__name__}")
+        return Switch(name, default)
+    raise SpecError(
+        f"field {name!r} must be a float, int, bool, Enum, spec.PerRow or spec.PerElement"
+    )
+
+
+def _parse_state(name: str, rank: Rank, default: object) -> State:
+    if default is None:
+        return State(name, rank)
+    if not isinstance(default, StateOptions):
+        raise SpecError(f"state {name!r} starts at zero; its only default is spec.stored_as(...)")
+    if default.dtype not in (*FLOATS, INT64) or (default.dtype is INT64 and rank is not Rank.ROW):
+        raise SpecError(f"state {name!r} can be fp32, fp16 or bf16, or int64 if it is per row")
+    return State(name, rank, default.dtype)

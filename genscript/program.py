@@ -1,0 +1,153 @@
+"""Orders traced expressions into stages, so that a template needs no optimizer's name.
+
+Uniform values are computed once for each table. A stage computes its per-row values, then makes
+one pass over the row's elements. A value that depends on a row sum belongs to a later stage.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from kernelgen.genscript.errors import SpecError
+from kernelgen.genscript.expressions import GRADIENT, WEIGHT, Rank, Value
+from kernelgen.genscript.optimizer import Optimizer, State, identifier, location
+from kernelgen.genscript.tracer import Trace, trace
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    row_values: list[Value]
+    element_values: list[Value]  # recomputed in each pass that needs them
+    sums: list[Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """One traced method. The last stage has no sums: its pass yields the results."""
+
+    stages: list[Stage]
+    result: Value
+    assigned: dict[State, Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """The lists hold named values, in order. Other values are written out where they are used."""
+
+    optimizer: Optimizer
+    uniform_values: list[Value]
+    exported: list[Value]  # the uniform values that rows read
+    update: Method
+    gradient: Method | None  # applied to each output gradient before it is scaled and summed
+    names: dict[Value, str]
+
+
+@cache
+def compile_program(optimizer: Optimizer) -> Program:
+    traces = {"update": trace(optimizer, "update", WEIGHT, GRADIENT)}
+    if hasattr(optimizer.rule, "gradient"):
+        traces["gradient"] = trace(optimizer, "gradient", GRADIENT, uses_states=False)
+    roots = [root for each in traces.values() for root in _roots(each)]
+    values = _in_order(roots)
+    read_by_rows = [
+        operand for value in values if value.rank > Rank.UNIFORM for operand in value.operands
+    ]
+    exported = [
+        value
+        for value in dict.fromkeys(read_by_rows + roots)
+        if value.rank is Rank.UNIFORM and value.op != "constant"
+    ]
+    names = _name_values(values, exported, list(traces.values()))
+    methods = {name: _schedule(each, names) for name, each in traces.items()}
+    if "gradient" in methods and len(methods["gradient"].stages) > 1:
+        raise SpecError(
+            f"{location(optimizer.rule)}: in {optimizer.name}.gradient: it works on one element "
+            "at a time, so it cannot use sum, mean or norm"
+        )
+    uniform = [value for value in values if value.rank is Rank.UNIFORM and value in names]
+    return Program(optimizer, uniform, exported, methods["update"], methods.get("gradient"), names)
+
+
+def _roots(traced: Trace) -> list[Value]:
+    return [*traced.assigned.values(), traced.result]
+
+
+def _in_order(roots: Iterable[Value], rank: Rank | None = None) -> list[Value]:
+    """What `roots` depend on, operands first. With `rank`, only through values of that rank."""
+    ordered: dict[Value, None] = {}
+
+    def visit(value: Value) -> None:
+        if value not in ordered and rank in (None, value.rank):
+            for operand in value.operands:
+                visit(operand)
+            ordered[value] = None
+
+    for root in roots:
+        visit(root)
+    return list(ordered)
+
+
+def _name_values(
+    values: list[Value], exported: list[Value], traces: list[Trace]
+) -> dict[Value, str]:
+    """Names end in an underscore, which no keyword or name of a template does."""
+    given = {value: name for each in traces for value, name in each.names.items()}
+    uses = Counter(operand for value in values for operand in value.operands)
+    must_be_named = {*exported, *(value for each in traces for value in each.assigned.values())}
+    must_be_named.update(  # or a pass would compute them again for every element
+        operand
+        for value in values
+        for operand in value.operands
+        if value.rank is Rank.ELEMENT and operand.rank is Rank.ROW
+    )
+    names: dict[Value, str] = {}
+    for value in values:
+        is_shared = value.operands and (value in given or uses[value] > 1)
+        is_needed = value in must_be_named and (value.operands or value.rank is Rank.UNIFORM)
+        if is_shared or is_needed or value.op == "sum":
+            stem = name = identifier(given.get(value) or _describe(value, given)).rstrip("_")
+            copies = 1
+            while f"{name}_" in names.values():
+                copies += 1
+                name = f"{stem}_{copies}"
+            names[value] = f"{name}_"
+    return names
+
+
+def _describe(value: Value, given: dict[Value, str]) -> str:
+    """A name for a value that the user left unnamed, from what it is made of."""
+    if not value.operands:
+        return str(value.payload or value.op)
+    parts = [each for each in _in_order(value.operands) if each in given or not each.operands]
+    subjects = [
+        given.get(each) or _describe(each, given) for each in parts if each.op != "constant"
+    ]
+    roles = {"sum": "sum", "subtract": "difference", "divide": "ratio", "multiply": "product"}
+    return "_".join([*dict.fromkeys(subjects[-2:]), roles.get(value.op, "term")])
+
+
+def _schedule(traced: Trace, names: dict[Value, str]) -> Method:
+    values = _in_order(_roots(traced))
+    depth: dict[Value, int] = {}  # the number of passes that must finish before a value is known
+    for value in values:
+        deepest = max((depth[operand] for operand in value.operands), default=0)
+        depth[value] = deepest + (value.op == "sum")
+    last = max(depth.values())
+    stages = []
+    for index in range(last + 1):
+        sums = [value for value in values if value.op == "sum" and depth[value] == index + 1]
+        wanted = _roots(traced) if index == last else [value.operands[0] for value in sums]
+        row_values = [
+            value
+            for value in values
+            if value.rank is Rank.ROW and value.op != "sum" and depth[value] == index
+        ]
+        stages.append(
+            Stage(
+                [value for value in row_values if value in names],
+                [value for value in _in_order(wanted, Rank.ELEMENT) if value in names],
+                sums,
+            )
+        )
+    return Method(stages, traced.result, traced.assigned)

@@ -1,0 +1,127 @@
+"""The language of optimizer specs, which users import as `kernelgen.spec`.
+
+Fields annotated `float` or `int` are run-time settings, `bool` and enum fields choose a variant,
+and `PerRow` and `PerElement` fields are states. `update(self, w, g)` returns a row's new weights.
+"""
+
+from typing import Any, TypeVar
+
+from kernelgen.genscript.dtypes import DType
+from kernelgen.genscript.errors import SpecError
+from kernelgen.genscript.expressions import STEP, WIDTH, Operand, Value, apply, lift, reduce_row
+from kernelgen.genscript.optimizer import (
+    Optimizer,
+    PerElement,
+    PerRow,
+    StateOptions,
+    parse_optimizer,
+)
+
+__all__ = [
+    "PerElement",
+    "PerRow",
+    "SpecError",
+    "Value",
+    "abs",
+    "clamp",
+    "exp",
+    "floor",
+    "log",
+    "maximum",
+    "mean",
+    "minimum",
+    "norm",
+    "optimizer",
+    "sign",
+    "sqrt",
+    "step",
+    "stored_as",
+    "sum",
+    "where",
+    "width",
+]
+
+Rule = TypeVar("Rule", bound=type)
+
+step = STEP  # the number of this update, from 1
+width = WIDTH  # the number of weights in a row
+
+
+def optimizer(rule: Rule) -> Rule:
+    """Mark a class as an optimizer spec, and check its fields."""
+    rule.__optimizer__ = parse_optimizer(rule)  # type: ignore[attr-defined]
+    return rule
+
+
+def parsed(rule: object) -> Optimizer:
+    found = vars(rule).get("__optimizer__") if isinstance(rule, type) else None
+    if not isinstance(found, Optimizer):
+        raise SpecError(f"{rule!r} is not a class decorated with @spec.optimizer")
+    return found
+
+
+def specs_in(namespace: dict[str, Any]) -> tuple[Optimizer, ...]:
+    """The specs that a module defines, given its globals."""
+    classes = (each for each in namespace.values() if isinstance(each, type))
+    own = dict.fromkeys(each for each in classes if each.__module__ == namespace["__name__"])
+    return tuple(parsed(each) for each in own if "__optimizer__" in vars(each))
+
+
+def stored_as(dtype: object) -> Any:
+    """A state's own type, as in `count: spec.PerRow = spec.stored_as("int64")`."""
+    return StateOptions(DType.parse(dtype))
+
+
+def sqrt(x: Operand) -> Value:
+    return apply("sqrt", x)
+
+
+def abs(x: Operand) -> Value:
+    return apply("abs", x)
+
+
+def sign(x: Operand) -> Value:
+    return (lift(x) > 0) - (lift(x) < 0)
+
+
+def exp(x: Operand) -> Value:
+    return apply("exp", x)
+
+
+def log(x: Operand) -> Value:
+    return apply("log", x)
+
+
+def floor(x: Operand) -> Value:
+    return apply("floor", x)
+
+
+def minimum(x: Operand, y: Operand) -> Value:
+    return apply("minimum", x, y)
+
+
+def maximum(x: Operand, y: Operand) -> Value:
+    return apply("maximum", x, y)
+
+
+def clamp(x: Operand, low: Operand, high: Operand) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
+    return apply("where", condition, if_true, if_false)
+
+
+def sum(x: Value) -> Value:
+    """The sum over a row."""
+    return reduce_row(lift(x))
+
+
+def mean(x: Value) -> Value:
+    """The mean over a row."""
+    return sum(x) * (1 / width)
+
+
+def norm(x: Value) -> Value:
+    """The L2 norm of a row."""
+    return sqrt(sum(x * x))

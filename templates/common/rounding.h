@@ -1,0 +1,34 @@
+// Stochastic rounding. The templates work on scalars and on vectors.
+#pragma once
+#include "common/base.h"
+
+namespace kernelgen {
+
+// Folds one more value into a seed, with SplitMix64's finalizer.
+KERNELGEN_INLINE uint64_t mix(uint64_t seed, uint64_t value) {
+  uint64_t x = seed + (value + 1) * 0x9e3779b97f4a7c15ull;
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111ebull;
+  return x ^ (x >> 31);
+}
+
+// One of the two values of type T around `value`, the nearer one being the likelier.
+// `counter` is a well-mixed seed plus the column.
+template <class T, class Real, class Bits>
+KERNELGEN_INLINE Real round_at_random(Real value, Bits counter) {
+  constexpr bool kHalf = std::is_same_v<T, Half>;
+  constexpr int kDropped = kHalf ? 13 : 16;
+  Bits noise = counter * 0x9e3779b1u;
+  noise = ((noise ^ (noise >> 15)) * 0x85ebca6bu) >> (32 - kDropped);
+
+  const Bits sign = bit_cast<Bits>(value) & 0x80000000u;
+  const Real size = bit_cast<Real>(bit_cast<Bits>(value) ^ sign);
+  // Half's subnormals are spaced like its first normal numbers, so they are rounded up there.
+  Real lift = {};
+  if constexpr (kHalf) lift = size < 0x1p-14f ? lift + 0x1p-14f : lift;
+  const Bits rounded = (bit_cast<Bits>(size + lift) + noise) >> kDropped << kDropped;
+  const Real result = bit_cast<Real>(bit_cast<Bits>(bit_cast<Real>(rounded) - lift) | sign);
+  return value == value ? result : value;
+}
+
+}  // namespace kernelgen
