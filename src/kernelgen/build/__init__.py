@@ -1,0 +1,1 @@
+"""From rendered sources to verified libraries. Nothing here needs torch."""

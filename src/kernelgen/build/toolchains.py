@@ -1,0 +1,166 @@
+"""Finds each backend's compiler, its version, and the targets to build for on this machine."""
+
+import importlib.util
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from kernelgen.genscript.backends import ASCEND, CPU, CUDA, HIP, Backend, Target, cuda_target
+from kernelgen.genscript.errors import KernelgenError, UnsupportedToolchain
+from kernelgen.genscript.versions import Requirement, parse_version
+
+
+@cache
+def output_of(*command: str) -> str:
+    """What a command prints, or nothing if it is missing or fails."""
+    if shutil.which(command[0]) is None:
+        return ""
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    return "" if result.returncode else result.stdout
+
+
+def _first_program(*candidates: str) -> list[str] | None:
+    return next(([path] for path in map(shutil.which, candidates) if path), None)
+
+
+class Toolchain:
+    backend: Backend
+    remedy: str  # what to do when it is missing
+    version_variable = ""
+    torch_attribute = ""  # of torch.version
+    version_pattern = ""  # in the compiler's --version
+
+    def compiler(self) -> list[str] | None:
+        """The command that starts the compiler, if there is one."""
+        raise NotImplementedError
+
+    def install_targets(self) -> list[Target]:
+        """What an install compiles for."""
+        return list(self.backend.targets.values())
+
+    def is_present(self) -> bool:
+        return self.compiler() is not None
+
+    def required_compiler(self) -> list[str]:
+        if (compiler := self.compiler()) is None:
+            raise self.missing()
+        return compiler
+
+    def missing(self) -> UnsupportedToolchain:
+        return UnsupportedToolchain(
+            f"the {self.backend.name} backend has no prebuilt library for this, and no toolchain "
+            f"was found to compile one: {self.remedy}"
+        )
+
+    def identity(self) -> str:
+        """Changes whenever the compiler does."""
+        compiler = self.required_compiler()
+        return shlex.join(compiler) + output_of(*compiler, "--version")
+
+    def command(self, target: Target, source: str, include: str, output: str) -> list[str]:
+        flags = [*self.backend.flags, *target.flags]
+        return [*self.required_compiler(), *flags, f"-I{include}", source, "-o", output]
+
+    def version(self) -> tuple[str, str] | None:
+        """The version, and where it came from: the override, torch, or else the compiler."""
+        if override := os.environ.get(self.version_variable, "").strip():
+            if parse_version(override) is None:
+                raise KernelgenError(
+                    f"{self.version_variable}={override!r} is not a version such as 6.4"
+                )
+            return override, self.version_variable
+        # A build has no torch, and does not pay for importing one.
+        torch_version = getattr(sys.modules.get("torch"), "version", None)
+        if found := getattr(torch_version, self.torch_attribute, None):
+            return found, "torch"
+        if self.version_pattern and (compiler := self.compiler()):
+            match = re.search(self.version_pattern, output_of(*compiler, "--version"))
+            return (match[1], compiler[0]) if match else None
+        return None
+
+    def check_version(self, requirements: Iterable[Requirement], subject: str) -> None:
+        found = self.version()
+        version = parse_version(found[0]) if found else None
+        for requirement in requirements:
+            if found and version and not requirement.admits(version):
+                raise UnsupportedToolchain(
+                    f"{subject} needs {requirement}, because {requirement.reason}; found "
+                    f"{requirement.toolchain} {found[0]} (from {found[1]})"
+                )
+
+
+class CpuToolchain(Toolchain):
+    backend = CPU
+    remedy = "install g++ or clang++ with OpenMP, or set CXX"
+
+    def compiler(self) -> list[str] | None:
+        if chosen := os.environ.get("CXX", "").strip():
+            words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+            program = _first_program(words[0])
+            return program and [*program, *words[1:]]
+        return _first_program("g++", "c++", "clang++")
+
+    def install_targets(self) -> list[Target]:
+        is_x86 = platform.machine() == "x86_64"
+        return [each for each in CPU.targets.values() if bool(each.cpu_features) == is_x86]
+
+
+class CudaToolchain(Toolchain):
+    backend = CUDA
+    remedy = "install the CUDA toolkit and put nvcc on PATH, or set CUDA_HOME"
+    version_variable = "KERNELGEN_CUDA_VERSION"
+    torch_attribute = "cuda"
+    version_pattern = r"release (\d+\.\d+)"
+
+    def compiler(self) -> list[str] | None:
+        home = os.environ.get("CUDA_HOME")
+        if home:
+            return _first_program(f"{home}/bin/nvcc")
+        return _first_program("nvcc", "/usr/local/cuda/bin/nvcc")
+
+    def install_targets(self) -> list[Target]:
+        listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+        found = {int(major + minor) for major, minor in re.findall(r"(\d+)\.(\d)", listing)}
+        return [cuda_target(each) for each in sorted(found)] or super().install_targets()
+
+
+class HipToolchain(Toolchain):
+    backend = HIP
+    remedy = "install ROCm 6 or later and put hipcc on PATH, or set ROCM_PATH"
+    version_variable = "KERNELGEN_ROCM_VERSION"
+    torch_attribute = "hip"
+    version_pattern = r"HIP version: (\S+)"
+
+    def compiler(self) -> list[str] | None:
+        home = os.environ.get("ROCM_PATH")
+        if home:
+            return _first_program(f"{home}/bin/hipcc")
+        return _first_program("hipcc", "/opt/rocm/bin/hipcc")
+
+
+class AscendToolchain(Toolchain):
+    """Triton compiles these kernels itself, when they are first launched."""
+
+    backend = ASCEND
+    remedy = "install triton-ascend and torch_npu"
+
+    def compiler(self) -> None:
+        return None
+
+    def is_present(self) -> bool:
+        triton = importlib.util.find_spec("triton")
+        folders = (triton and triton.submodule_search_locations) or []
+        return any(Path(folder, "backends", "ascend").is_dir() for folder in folders)
+
+
+TOOLCHAINS: dict[str, Toolchain] = {
+    toolchain.backend.name: toolchain
+    for toolchain in (CpuToolchain(), CudaToolchain(), HipToolchain(), AscendToolchain())
+}

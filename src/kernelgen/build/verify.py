@@ -1,0 +1,25 @@
+"""Loads a library, and proves that it was built from the same spec as its binding."""
+
+import ctypes
+from collections.abc import Mapping
+from pathlib import Path
+
+from kernelgen.genscript.errors import BuildError
+
+
+def open_library(path: Path, spec_hash: str, struct_sizes: Mapping[str, int]) -> ctypes.CDLL:
+    remedy = "Delete it, and run `kernelgen build` if it was prebuilt"
+    try:
+        library = ctypes.CDLL(str(path))
+        library.spec_hash.restype = library.describe_status.restype = ctypes.c_char_p
+        found_hash = library.spec_hash().decode()
+        found_sizes = {name: library[f"{name}_struct_size"]() for name in struct_sizes}
+    except (OSError, AttributeError) as error:
+        raise BuildError(f"cannot load {path}: {error}. {remedy}") from None
+    if found_hash != spec_hash:
+        raise BuildError(f"{path} has spec hash {found_hash}, its binding {spec_hash}. {remedy}")
+    if found_sizes != struct_sizes:
+        raise BuildError(
+            f"{path} has struct sizes {found_sizes}, its binding {struct_sizes}. {remedy}"
+        )
+    return library

@@ -1,0 +1,1 @@
+"""What generated bindings call: checks, loading, launching and fault reports."""

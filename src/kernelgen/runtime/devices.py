@@ -1,0 +1,119 @@
+"""What each backend needs from torch: its devices, their instruction sets and their streams."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from kernelgen.genscript.backends import (
+    ASCEND,
+    CPU,
+    CUDA,
+    HIP,
+    Backend,
+    Target,
+    cuda_target,
+    hip_target,
+)
+
+Call = Callable[[bytes], int]
+Export = Callable[[bytes, int], int]
+
+
+class Runtime:
+    backend: Backend
+
+    def serves(self, device: torch.device) -> bool:
+        return device.type == self.backend.device_type
+
+    def targets(self, device: torch.device) -> list[Target]:
+        """What the device can run, best first."""
+        return []
+
+    def bind(self, export: Export, device: torch.device) -> Call:
+        """`export` as a function that runs on the device's current stream."""
+        return lambda arguments: export(arguments, 0)
+
+    def selecting(self, device: torch.device) -> AbstractContextManager[object]:
+        """A context in which `device` is the current one."""
+        return nullcontext()
+
+
+class CpuRuntime(Runtime):
+    backend = CPU
+
+    def targets(self, device: torch.device) -> list[Target]:
+        return [each for each in CPU.targets.values() if each.cpu_features <= _cpu_features()]
+
+
+@cache
+def _cpu_features() -> frozenset[str]:
+    return frozenset(Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split())
+
+
+class GpuRuntime(Runtime):
+    def serves(self, device: torch.device) -> bool:
+        return super().serves(device) and (self.backend is HIP) == bool(torch.version.hip)
+
+    def bind(self, export: Export, device: torch.device) -> Call:
+        index = device.index
+        current_device, current_stream = (
+            torch._C._cuda_getDevice,
+            torch._C._cuda_getCurrentRawStream,
+        )
+
+        def call(arguments: bytes) -> int:
+            if current_device() == index:
+                return export(arguments, current_stream(index))
+            with self.selecting(device):
+                return export(arguments, current_stream(index))
+
+        return call
+
+    def selecting(self, device: torch.device) -> AbstractContextManager[object]:
+        return torch.cuda.device(device)
+
+
+class CudaRuntime(GpuRuntime):
+    backend = CUDA
+
+    def targets(self, device: torch.device) -> list[Target]:
+        major, minor = torch.cuda.get_device_capability(device)
+        return [cuda_target(10 * major + minor), *(CUDA.targets.values() if major >= 8 else ())]
+
+
+class HipRuntime(GpuRuntime):
+    backend = HIP
+
+    def targets(self, device: torch.device) -> list[Target]:
+        arch = torch.cuda.get_device_properties(device).gcnArchName  # such as gfx90a:xnack-
+        return [hip_target(arch.partition(":")[0])]
+
+
+class AscendRuntime(Runtime):
+    backend = ASCEND
+
+    def selecting(self, device: torch.device) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = torch.get_device_module(device).device(device)
+        return context
+
+
+RUNTIMES: dict[str, Runtime] = {
+    runtime.backend.name: runtime
+    for runtime in (CpuRuntime(), CudaRuntime(), HipRuntime(), AscendRuntime())
+}
+
+
+def backend_for(device: torch.device) -> Backend:
+    for runtime in RUNTIMES.values():
+        if runtime.serves(device):
+            return runtime.backend
+    raise ValueError(f"kernelgen has no backend for {device.type} tensors")
+
+
+def runtime_for(backend: str, device: torch.device) -> Runtime:
+    if not RUNTIMES[backend].serves(device):
+        raise ValueError(f"the {backend} backend cannot take tensors on {device}")
+    return RUNTIMES[backend]

@@ -1,0 +1,39 @@
+"""Gives the binding of any variant: the installed one, or one rendered into the cache."""
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+import torch
+
+from kernelgen.build.cache import cached_sources
+from kernelgen.build.package import GENERATED
+from kernelgen.genscript.backends import Backend
+from kernelgen.genscript.dtypes import DType
+from kernelgen.genscript.output import stale_files
+from kernelgen.genscript.render import render_variant
+from kernelgen.genscript.variant import Variant
+from kernelgen.runtime.devices import backend_for
+from kernelgen.runtime.gate import require
+from kernelgen.runtime.launch import import_file
+
+
+def load(variant: Variant, device: torch.device) -> ModuleType:
+    """Hashing a variant takes microseconds, so a hot path keeps what this returns."""
+    return _load(variant, backend_for(device))
+
+
+@cache
+def _load(variant: Variant, backend: Backend) -> ModuleType:
+    binding = f"{backend.name}/{variant.operator}/{variant.name}.py"
+    require(backend.name, variant.operator, GENERATED / binding)
+    # Rendering again, in memory, means that an edited spec or template never meets an old library.
+    files = render_variant(variant, backend)
+    if not stale_files(files, GENERATED):
+        return import_module(f"kernelgen.generated.{binding[:-3].replace('/', '.')}")
+    return import_file(cached_sources(files) / binding)
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.torch_name)
+    return found

@@ -1,0 +1,3 @@
+"""The language of optimizer specs. See docs/optimizers.md."""
+
+from kernelgen.genscript.spec import *  # noqa: F403
