@@ -1,0 +1,88 @@
+"""What a forward pass leaves for the update."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kernelgen.genscript.operators.embedding import MAX_IDS, MAX_OUTPUT
+
+_LOW_WORD = 2**32 - 1
+_UNIT_SCALE = 0x3F800000  # the bits of 1.0f
+
+
+@dataclass(slots=True)
+class Trail:
+    """The kernel's own copy of the ids that it checked; see `genscript/operators/embedding.py`."""
+
+    call: int
+    entries: Tensor
+    routes: Tensor | None
+    winners: Tensor | None
+
+
+@dataclass(slots=True)
+class Batch:
+    """A trail with the gradient of its output."""
+
+    trail: Trail
+    gradient: Tensor
+    version: int
+
+    @classmethod
+    def of(cls, trail: Trail, gradient: Tensor) -> "Batch":
+        flat = gradient.detach().contiguous().view(-1)
+        return cls(trail, flat, flat._version)
+
+
+def merge(batches: list[Batch]) -> Batch:
+    """One batch whose gradients sum to those of all of them."""
+    for batch in batches:
+        if batch.gradient._version != batch.version:
+            raise RuntimeError(
+                "an output gradient was changed in place between backward and step(). Pass "
+                "backward a tensor that is left alone, or call zero_grad() to drop the batch"
+            )
+    if len(batches) == 1:
+        return batches[0]
+    trails = [batch.trail for batch in batches]
+    check_size(
+        sum(trail.entries.numel() for trail in trails),
+        sum(batch.gradient.numel() for batch in batches),
+    )
+    routed = any(trail.routes is not None for trail in trails)
+    entries, routes = [], []
+    first_position = first_output = 0
+    for batch in batches:
+        own_entries, own_routes = (
+            _with_routes(batch.trail) if routed else (batch.trail.entries, None)
+        )
+        entries.append(own_entries + (first_position if routed else first_output))
+        if own_routes is not None:
+            routes.append(own_routes.add(first_output, alpha=1 << 32))
+        first_position += own_entries.numel()
+        first_output += batch.gradient.numel()
+    winners = [trail.winners for trail in trails if trail.winners is not None]
+    merged = Trail(
+        trails[0].call,
+        torch.cat(entries),
+        torch.cat(routes) if routes else None,
+        torch.cat(winners) if winners else None,
+    )
+    return Batch.of(merged, torch.cat([batch.gradient for batch in batches]))
+
+
+def _with_routes(trail: Trail) -> tuple[Tensor, Tensor]:
+    if trail.routes is not None:
+        return trail.entries, trail.routes
+    starts = trail.entries & _LOW_WORD
+    positions = torch.arange(len(starts), device=starts.device)
+    return trail.entries - starts + positions, starts << 32 | _UNIT_SCALE
+
+
+def check_size(ids: int, outputs: int) -> None:
+    if ids > MAX_IDS or outputs > MAX_OUTPUT:
+        raise ValueError(
+            f"a step takes at most {MAX_IDS:,} ids and {MAX_OUTPUT:,} output values, "
+            f"got {ids:,} and {outputs:,}"
+        )

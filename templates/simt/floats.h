@@ -1,0 +1,129 @@
+// The four adjacent columns of a row that one thread works on.
+#pragma once
+#include "simt/pack.h"
+#include "common/rounding.h"
+#include "common/spec_math.h"
+
+namespace kernelgen {
+
+constexpr int kLanes = 4;
+
+struct Floats {
+  float lanes[kLanes];
+
+  Floats() = default;
+  KERNELGEN_INLINE Floats(float value) : lanes{value, value, value, value} {}
+  KERNELGEN_INLINE void operator+=(Floats other) {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) lanes[i] += other.lanes[i];
+  }
+};
+
+// `count` columns of a row, from `column` on. A `packed` span is whole, and aligned to its size.
+struct Span {
+  int column;
+  int count;
+  bool packed;
+};
+
+template <class Function>
+KERNELGEN_INLINE Floats make_floats(Function lane) {
+  Floats result;
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) result.lanes[i] = lane(i);
+  return result;
+}
+
+template <bool kOnce = false, class T>
+KERNELGEN_INLINE Floats load(const T* row, Span span) {
+  if (!span.packed) {
+    return make_floats([&](int i) { return i < span.count ? to_float(row[span.column + i]) : 0.0f; });
+  }
+  const auto pack = read_pack<kLanes, kOnce>(row + span.column);
+  return make_floats([&](int i) { return to_float(pack.elements[i]); });
+}
+
+template <bool kOnce = false, class T>
+KERNELGEN_INLINE void store(T* row, Span span, Floats value) {
+  Pack<T, kLanes> pack;
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) pack.elements[i] = from_float<T>(value.lanes[i]);
+  if (span.packed) return write_pack<kOnce>(row + span.column, pack);
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < span.count) row[span.column + i] = pack.elements[i];
+  }
+}
+
+template <class T>
+KERNELGEN_INLINE Floats load_once(const T* row, Span span) {
+  return load<true>(row, span);
+}
+
+template <class T>
+KERNELGEN_INLINE void store_once(T* row, Span span, Floats value) {
+  store<true>(row, span, value);
+}
+
+// Zero in the lanes past the end of the span.
+KERNELGEN_INLINE Floats keep(Floats value, Span span) {
+  return make_floats([&](int i) { return i < span.count ? value.lanes[i] : 0.0f; });
+}
+
+// Zero in the lanes whose tag is not `tag`.
+KERNELGEN_INLINE Floats keep_matching(Floats value, const int32_t* tags, int32_t tag, Span span) {
+  return make_floats([&](int i) {
+    return i < span.count && tags[span.column + i] == tag ? value.lanes[i] : 0.0f;
+  });
+}
+
+KERNELGEN_INLINE float sum_lanes(Floats value) {
+  return (value.lanes[0] + value.lanes[1]) + (value.lanes[2] + value.lanes[3]);
+}
+
+template <class T>
+KERNELGEN_INLINE Floats round_lanes_at_random(Floats value, uint32_t counter) {
+  return make_floats([&](int i) { return round_at_random<T>(value.lanes[i], counter + i); });
+}
+
+#define KERNELGEN_UNARY(name, expression)                                        \
+  KERNELGEN_INLINE Floats name(Floats x) {                                       \
+    return make_floats([&](int i) { const float a = x.lanes[i]; return expression; }); \
+  }
+#define KERNELGEN_BINARY(name, expression)                                       \
+  KERNELGEN_INLINE Floats name(Floats x, Floats y) {                             \
+    return make_floats([&](int i) {                                              \
+      const float a = x.lanes[i], b = y.lanes[i];                                \
+      return expression;                                                         \
+    });                                                                          \
+  }
+KERNELGEN_UNARY(operator-, -a)
+KERNELGEN_UNARY(negate, a == 0)
+KERNELGEN_UNARY(magnitude, fabsf(a))
+KERNELGEN_UNARY(square_root, sqrtf(a))
+KERNELGEN_UNARY(exponential, expf(a))
+KERNELGEN_UNARY(logarithm, logf(a))
+KERNELGEN_UNARY(round_down, floorf(a))
+KERNELGEN_BINARY(operator+, a + b)
+KERNELGEN_BINARY(operator-, a - b)
+KERNELGEN_BINARY(operator*, a * b)
+KERNELGEN_BINARY(operator/, a / b)
+KERNELGEN_BINARY(less, a < b)
+KERNELGEN_BINARY(less_equal, a <= b)
+KERNELGEN_BINARY(equal, a == b)
+KERNELGEN_BINARY(not_equal, a != b)
+KERNELGEN_BINARY(both, a != 0 && b != 0)
+KERNELGEN_BINARY(either, a != 0 || b != 0)
+KERNELGEN_BINARY(minimum, minimum(a, b))
+KERNELGEN_BINARY(maximum, maximum(a, b))
+KERNELGEN_BINARY(power, powf(a, b))
+KERNELGEN_BINARY(floor_divide, floor_divide(a, b))
+KERNELGEN_BINARY(floor_remainder, floor_remainder(a, b))
+#undef KERNELGEN_UNARY
+#undef KERNELGEN_BINARY
+
+KERNELGEN_INLINE Floats where(Floats condition, Floats a, Floats b) {
+  return make_floats([&](int i) { return condition.lanes[i] != 0 ? a.lanes[i] : b.lanes[i]; });
+}
+
+}  // namespace kernelgen
