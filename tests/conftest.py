@@ -1,6 +1,25 @@
+"""Runs a test on every backend that can run here.
+
+`device` is each real and each simulated device in turn, `hardware` only the real ones, and
+`backend` is the record of the backend that the test's device reaches. `--device NAME`, which may be
+repeated, keeps the devices whose names start with NAME, and drops the tests that take no device.
+
+A module `tests/<folder>/simulated.py` adds devices by defining `DEVICES`. It maps a name to a
+function of no arguments that gives a context manager. Entering it yields the `torch.device` to use,
+normally through `tests.simulation.standing_in`, or skips the test.
+
+A test that raises `UnsupportedToolchain` is skipped.
+"""
+
+from importlib import import_module
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from kernelgen.genscript.errors import UnsupportedToolchain
+from kernelgen.runtime.devices import backend_for
 
 settings.register_profile(
     "kernelgen",
@@ -11,6 +30,46 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("kernelgen")
+
+REAL = ["cpu", "gpu"]
+SIMULATORS = sorted(path.parent for path in Path(__file__).parent.glob("*/simulated.py"))
+SIMULATED = {
+    name: enter
+    for folder in SIMULATORS
+    for name, enter in import_module(f"tests.{folder.name}.simulated").DEVICES.items()
+}
+
+
+def pytest_addoption(parser):
+    names = ", ".join([*REAL, *SIMULATED])
+    parser.addoption("--device", action="append", help=f"run only the tests on one of {names}")
+
+
+def device_name(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return str(parameters.get("device", parameters.get("hardware", "")))
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = tuple(name.strip().lower() for name in config.getoption("device") or ())
+    for name in wanted:
+        if not any(known.startswith(name) for known in [*REAL, *SIMULATED]):
+            raise pytest.UsageError(f"no device {name!r} among {', '.join([*REAL, *SIMULATED])}")
+    if wanted:
+        dropped = [item for item in items if not device_name(item).startswith(wanted)]
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = [item for item in items if device_name(item).startswith(wanted)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    try:
+        return (yield)
+    except UnsupportedToolchain as error:
+        pytest.skip(str(error))
+
+
+pytest_runtest_call = pytest_runtest_setup
 
 
 @pytest.fixture(autouse=True)
@@ -24,13 +83,24 @@ def real_device(name):
     return torch.device("cuda:0" if name == "gpu" else "cpu")
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(params=REAL)
 def hardware(request):
     """Each real device here, for tests that are too large to emulate."""
     return real_device(request.param)
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(params=[*REAL, *SIMULATED])
 def device(request):
     """A device whose tensors reach each backend that can run here, one backend per test."""
-    return real_device(request.param)
+    if request.param in REAL:
+        yield real_device(request.param)
+    else:
+        with SIMULATED[request.param]() as simulated:
+            yield simulated
+
+
+@pytest.fixture
+def backend(request):
+    """The `Backend` that this test's `device` or `hardware` reaches."""
+    fixture = "hardware" if "hardware" in request.fixturenames else "device"
+    return backend_for(request.getfixturevalue(fixture))
