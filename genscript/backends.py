@@ -33,6 +33,7 @@ class Dialect:
     write_once: str
     half_to_float: str
     float_to_half: str
+    dynamic_shared: str
     launch: str
 
 
@@ -116,7 +117,12 @@ CUDA = Backend(
         write_once="__stcs(address, word)",
         half_to_float='asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half.bits))',
         float_to_half='asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(value))',
-        launch="kernel<<<blocks, threads, shared_bytes, stream>>>(arguments...)",
+        dynamic_shared="extern __shared__ uint4 words[];",
+        launch=(
+            "constexpr auto kLimit = cudaFuncAttributeMaxDynamicSharedMemorySize;\n"
+            "if (shared_bytes) cudaFuncSetAttribute(kernel, kLimit, shared_bytes);\n"
+            "kernel<<<blocks, threads, shared_bytes, stream>>>(arguments...)"
+        ),
     ),
     requirement=Requirement("CUDA", at_least="12", reason="older releases cannot target Hopper"),
 )
@@ -147,6 +153,7 @@ HIP = Backend(
         write_once="*address = word",
         half_to_float="value = __builtin_bit_cast(_Float16, half)",
         float_to_half="half = __builtin_bit_cast(Half, _Float16(value))",
+        dynamic_shared="HIP_DYNAMIC_SHARED(uint4, words)",
         launch="hipLaunchKernelGGL(kernel, blocks, threads, shared_bytes, stream, arguments...)",
     ),
     requirement=Requirement(

@@ -26,7 +26,7 @@ def output_of(*command: str) -> str:
     return "" if result.returncode else result.stdout
 
 
-def _first_program(*candidates: str) -> list[str] | None:
+def first_program(*candidates: str) -> list[str] | None:
     return next(([path] for path in map(shutil.which, candidates) if path), None)
 
 
@@ -103,9 +103,9 @@ class CpuToolchain(Toolchain):
     def compiler(self) -> list[str] | None:
         if chosen := os.environ.get("CXX", "").strip():
             words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
-            program = _first_program(words[0])
+            program = first_program(words[0])
             return program and [*program, *words[1:]]
-        return _first_program("g++", "c++", "clang++")
+        return first_program("g++", "c++", "clang++")
 
     def install_targets(self) -> list[Target]:
         is_x86 = platform.machine() == "x86_64"
@@ -122,8 +122,8 @@ class CudaToolchain(Toolchain):
     def compiler(self) -> list[str] | None:
         home = os.environ.get("CUDA_HOME")
         if home:
-            return _first_program(f"{home}/bin/nvcc")
-        return _first_program("nvcc", "/usr/local/cuda/bin/nvcc")
+            return first_program(f"{home}/bin/nvcc")
+        return first_program("nvcc", "/usr/local/cuda/bin/nvcc")
 
     def install_targets(self) -> list[Target]:
         listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
@@ -141,8 +141,8 @@ class HipToolchain(Toolchain):
     def compiler(self) -> list[str] | None:
         home = os.environ.get("ROCM_PATH")
         if home:
-            return _first_program(f"{home}/bin/hipcc")
-        return _first_program("hipcc", "/opt/rocm/bin/hipcc")
+            return first_program(f"{home}/bin/hipcc")
+        return first_program("hipcc", "/opt/rocm/bin/hipcc")
 
 
 class AscendToolchain(Toolchain):
