@@ -10,6 +10,13 @@ from kernelgen.genscript.faults import FAULT
 
 # A kernel in flight may write to a mailbox after its owner is gone, so none is ever freed.
 _mailboxes: list[Tensor] = []
+_mailbox_at: dict[tuple[torch.device, int], Tensor] = {}  # by the address of its `fault`
+
+
+def copy_to_mailbox(fault: Tensor) -> None:
+    """For a chip whose kernels cannot write to host memory. It does not wait for the device."""
+    if (mailbox := _mailbox_at.get((fault.device, fault.data_ptr()))) is not None:
+        mailbox.copy_(fault[:1], non_blocking=True)
 
 
 class Fault(NamedTuple):
@@ -30,6 +37,7 @@ class FaultMonitor:
             fields = dict.fromkeys(FAULT.fields, 0) | {"mailbox": mailbox.data_ptr()}
             self.tensor = torch.tensor(FAULT.row(**fields), device=device)
         _mailboxes.append(mailbox)
+        _mailbox_at[self.tensor.device, self.tensor.data_ptr()] = mailbox
         # Nonzero once a kernel has reported. Reading it does not wait for the device.
         self.mailbox = ctypes.c_int64.from_address(mailbox.data_ptr())
 
