@@ -1,0 +1,113 @@
+"""Runs the Ascend kernels in every test that takes `device`; `pytest --device ascend` picks those.
+
+They run on the best thing that is here:
+- `ascend-npu`: a real chip, through torch_npu.
+- `ascend-gpu`: the same source, compiled by stock Triton for an NVIDIA GPU.
+- `ascend-interpreter`: Triton-Ascend's interpreter on CPU tensors, with three cores. After each
+  test, the kernels that it launched are lowered for a 910B and a 950: each kernel of each template
+  once, and again when its tiles are larger. `KERNELGEN_LOWER=all` lowers every distinct launch, and
+  `KERNELGEN_LOWER=none` none.
+
+An operator joins by listing `ASCEND` among its backends and having
+`templates/ascend/<operator>/<template>.py.j2`, with a host function for each entry. That takes the
+entry's arguments and named sizes by keyword, outputs included:
+
+    {% include "ascend/platform.py.j2" %}
+    {% include "ascend/faults.py.j2" %}
+
+    @triton.jit
+    def scale_rows(x, y, reports, call: tl.int64, rows: tl.int64, TILE: tl.constexpr):
+        for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+            ...
+            if is_bad:
+                report(reports, code, call, subject, position, value)
+
+    def scale(x, y, fault, call, rows, columns):
+        with reporting(fault) as reports:
+            scale_rows[grid(x.device, rows)](x, y, reports, call, rows, TILE=1024)
+
+A kernel with `tl.dot` takes `grid(..., cube=True)`. The chips have no fp64, and a 910B no unsigned
+types wider than a byte. The interpreter takes about 30 microseconds an operation, whatever the
+tile's size, so wide tiles make quick tests.
+"""
+
+import math
+import os
+from contextlib import contextmanager
+from importlib.util import find_spec
+from unittest.mock import patch
+
+import torch
+
+from kernelgen.build.toolchains import TOOLCHAINS
+from kernelgen.runtime import ascend
+from kernelgen.runtime.devices import RUNTIMES, AscendRuntime
+from tests.ascend import interpreter, lowering, toolkit
+from tests.simulation import forget_chosen_kernels, standing_in
+
+_largest_lowered = {}
+
+
+class Interpreted(AscendRuntime):
+    def selecting(self, device):
+        return interpreter.visible()
+
+
+@contextmanager
+def _chip_of(cores):
+    with (
+        patch.object(TOOLCHAINS["ascend"], "is_present", lambda: True),
+        patch.object(ascend, "core_count", lambda device, cube=False: cores),
+    ):
+        yield
+
+
+@contextmanager
+def interpreted():
+    toolkit.require(toolkit.TRITON)
+    interpreter.launches.clear()
+    with _chip_of(interpreter.CORES), standing_in(Interpreted()) as device:
+        yield device
+    for launch in filter(_needs_lowering, dict.fromkeys(interpreter.launches)):
+        for chip in lowering.CHIPS:
+            lowering.lower(launch, chip)
+
+
+def _needs_lowering(launch):
+    choice = os.environ.get("KERNELGEN_LOWER", "").strip().lower()
+    assert choice in ("", "all", "none"), f"KERNELGEN_LOWER is all or none, not {choice!r}"
+    if choice:
+        return choice == "all"
+    banner = launch.source.read_text().partition("\n")[0]  # it names the template
+    size = math.prod(max(value, 1) for _, value in launch.constants if type(value) is int)
+    if size <= _largest_lowered.get((banner, launch.kernel), 0):
+        return False
+    _largest_lowered[banner, launch.kernel] = size
+    return True
+
+
+@contextmanager
+def on_gpu():
+    with (
+        _chip_of(5),
+        patch.object(RUNTIMES["cuda"], "serves", lambda device: False),
+        patch.object(RUNTIMES["ascend"], "serves", lambda device: device.type == "cuda"),
+    ):
+        forget_chosen_kernels()
+        try:
+            yield torch.device("cuda:0")
+        finally:
+            forget_chosen_kernels()
+
+
+@contextmanager
+def on_npu():
+    yield torch.device("npu:0")
+
+
+if hasattr(torch, "npu") and torch.npu.is_available():
+    DEVICES = {"ascend-npu": on_npu}
+elif torch.version.cuda and torch.cuda.is_available() and find_spec("triton"):
+    DEVICES = {"ascend-gpu": on_gpu}
+else:
+    DEVICES = {"ascend-interpreter": interpreted}
