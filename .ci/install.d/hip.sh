@@ -29,11 +29,11 @@ mv triton/backends/amd/include "$rocm"
 cd "$rocm"
 rm -rf downloads
 ln -s runtime/lib lib
+ln -sf "$rocm"/usr/lib/x86_64-linux-gnu/*.so.* usr/lib/llvm-22/lib  # where the tools look
 cat >bin/hipcc <<'SCRIPT'
 #!/bin/sh
 rocm=$(dirname "$(dirname "$(readlink -f "$0")")")
 [ "$1" = --version ] && echo "HIP version: 7.1.0"
-export LD_LIBRARY_PATH="$rocm/usr/lib/x86_64-linux-gnu"
 exec "$rocm/usr/lib/llvm-22/bin/clang++" --hip-link --hip-version=7.1.0 --rocm-path="$rocm" \
   --rocm-device-lib-path="$rocm/lib/amdgcn/bitcode" "$@"
 SCRIPT
