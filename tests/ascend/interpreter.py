@@ -15,6 +15,7 @@ from bisect import bisect_right
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -55,12 +56,17 @@ def visible():
 
 @cache
 def _prepare():
+    import triton.language as tl
     from triton.runtime import interpreter
 
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)  # its asserts are off
     _compute_in_bf16(interpreter, builder)
     _check_addresses(builder)
+    # As shipped, every launch and every call of a helper patches the language anew, which is slow.
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    tl.tensor.__index__ = lambda self: self.handle.data.item()  # for NumPy 2.4
+    tl.range = _typed_range
     interpreter.InterpretedFunction.run = _launch
     interpreter.InterpretedFunction.__call__ = _call
 
@@ -123,7 +129,6 @@ def _typed_range(*bounds, **hints):
 
 
 def _call(function, *args, **kwargs):
-    """As shipped, every call of a helper patches the whole language again, which is slow."""
     function.fn.__globals__["range"] = _typed_range
     return function.rewrite()(*args, **kwargs)
 
@@ -148,21 +153,15 @@ def _launch(kernel, *args, grid, warmup, **kwargs):
         (each.data_ptr(), each.data_ptr() + each.nbytes() - 1) for each in storages
     )
 
-    scope = interpreter._patch_lang(kernel.fn)
-    scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())  # for NumPy 2.4
-    scope.set_attr(tl, "range", _typed_range)
-    try:
-        for name, kind in launch.signature:
-            value = arguments[name]
-            if kind.startswith("*"):
-                arguments[name] = interpreter._implicit_cvt(value)
-            elif kind != "constexpr":
-                dtype = tl.str_to_ty(kind, None)
-                arguments[name] = interpreter.interpreter_semantic.scalar_constant(value, dtype)
-        interpreter.interpreter_builder.set_grid_dim(*grid)
-        for program in reversed(range(grid[0])):
-            interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
-            with np.errstate(all="ignore"):  # masked lanes may overflow or divide by zero
-                kernel(**arguments)
-    finally:
-        scope.restore()
+    for name, kind in launch.signature:
+        value = arguments[name]
+        if kind.startswith("*"):
+            arguments[name] = interpreter._implicit_cvt(value)
+        elif kind != "constexpr":
+            dtype = tl.str_to_ty(kind, None)
+            arguments[name] = interpreter.interpreter_semantic.scalar_constant(value, dtype)
+    interpreter.interpreter_builder.set_grid_dim(*grid)
+    for program in reversed(range(grid[0])):
+        interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+        with np.errstate(all="ignore"):  # masked lanes may overflow or divide by zero
+            kernel(**arguments)

@@ -29,7 +29,7 @@ def find_negative(x, reports, count: tl.int64):
     for at in range(tl.program_id(0), count, tl.num_programs(0)):
         if tl.load(x + at) < 0:
             report(reports, 7, 8, 9, at, tl.load(x + at))
-    report_skipped(reports, 2)
+    report_skipped(reports, tl.min(tl.arange(2, 6)))
 """
 
 
