@@ -10,13 +10,23 @@ if TYPE_CHECKING:
     from kernelgen.embedding.table import Table as Table
     from kernelgen.genscript.errors import BuildError as BuildError
     from kernelgen.genscript.errors import UnsupportedToolchain as UnsupportedToolchain
+    from kernelgen.virtual.eviction import Eviction as Eviction
+    from kernelgen.virtual.manifest import StoreError as StoreError
+    from kernelgen.virtual.table import HostTable as HostTable
+    from kernelgen.virtual.table import VirtualTable as VirtualTable
+    from kernelgen.virtual.tiers import BackendType as BackendType
 
 # Names are resolved on first use, because rendering and building must work without torch.
 _HOMES = {
+    "BackendType": "kernelgen.virtual.tiers",
     "BuildError": "kernelgen.genscript.errors",
     "EmbeddingBags": "kernelgen.embedding.bags",
+    "Eviction": "kernelgen.virtual.eviction",
+    "HostTable": "kernelgen.virtual.table",
+    "StoreError": "kernelgen.virtual.manifest",
     "Table": "kernelgen.embedding.table",
     "UnsupportedToolchain": "kernelgen.genscript.errors",
+    "VirtualTable": "kernelgen.virtual.table",
 }
 _SUBMODULES = ("delta_rule", "fbgemm", "optim", "sampling", "spec")
 

@@ -1,0 +1,1 @@
+"""Tables whose rows live in a store, behind a resident slab that the kernels work on."""

@@ -1,0 +1,145 @@
+"""What virtual and host tables share: a cache whose slab the embedding kernels work on."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from kernelgen.genscript.operators.virtual import TALLY
+from kernelgen.virtual.background import Background
+from kernelgen.virtual.cache import Cache
+from kernelgen.virtual.records import Columns, Field
+from kernelgen.virtual.slab import IDS
+from kernelgen.virtual.store import FIRST_ID, LAST_ID, Store
+from kernelgen.virtual.table import HostTable, VirtualTable
+from kernelgen.virtual.tensors import pieces, where
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def outside_autograd(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """A tensor that is made in inference mode could never be trained afterwards."""
+
+    @wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        with torch.inference_mode(False), torch.no_grad():
+            return function(*arguments, **keywords)
+
+    return call
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Counts start when the module is made."""
+
+    hits: int  # ids in batches that did not have to wait for their row
+    misses: int  # the other ids
+    rows: int  # that exist
+    resident_rows: int
+    rows_read: int  # into the slab, from the store
+    rows_written: int  # back to the store
+    rows_evicted: int
+    row_bytes: int  # of one record
+    memory_bytes: int  # held in caches, on the device and the host
+    stored_bytes: int  # on disk, or on the server
+
+
+class CachedRows:
+    """The rows of one table of a module."""
+
+    def __init__(self, table: VirtualTable | HostTable, store: Store, limit: int | None) -> None:
+        self.table = table
+        self.name = str(table.name)
+        self._background = Background(store)
+        self._cache = Cache(self._background, limit)
+        self.tally = torch.zeros(len(TALLY.fields), dtype=torch.int64, device="cpu")
+        self.misses = self.evicted = 0
+        self._finish: list[Callable[[], None]] = []
+        self.release = weakref.finalize(self, _stop, os.getpid(), self._background, self._finish)
+
+    @property
+    def cache(self) -> Cache:
+        if not self.release.alive:
+            raise RuntimeError(f"table {self.name!r} is closed")
+        return self._cache
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def statistics(self) -> Statistics:
+        """Waits for the device."""
+        cache = self.cache
+        return Statistics(
+            hits=self._tallied("looked_up") - self.misses,
+            misses=self.misses,
+            rows=len(self),
+            resident_rows=len(cache.slab),
+            rows_read=cache.rows_read,
+            rows_written=cache.rows_written,
+            rows_evicted=self.evicted,
+            row_bytes=cache.layout.bytes,
+            memory_bytes=cache.memory_bytes,
+            stored_bytes=self._stored_bytes(),
+        )
+
+    def _stored_bytes(self) -> int:
+        return 0
+
+    def _tallied(self, field: str) -> int:
+        return int(self.tally[TALLY.fields.index(field)])
+
+    def admit(self, ids: Tensor) -> Tensor:
+        """Slots for ids that are absent, distinct and ascending."""
+        return self.cache.admit(ids)[0]
+
+    def prefetch(self, ids: Tensor) -> None:
+        self._background.prefetch(ids)
+
+    def check_states(self, states: Sequence[Field]) -> None:
+        """Raise unless the rows can be trained by an optimizer with these states."""
+
+    def set_states(self, states: Sequence[Field]) -> None:
+        self.cache.set_layout(replace(self.cache.layout, states=tuple(states)))
+
+    def rewrite(self, change: Callable[[Columns], None]) -> None:
+        """Let `change` work in place on every row that exists, some at a time, on the device."""
+        cache, slab = self.cache, self.cache.slab
+        for slots in pieces(where(slab.occupied & (slab.updates > 0)), cache.chunk_rows):
+            rows = {name: column.index_select(0, slots) for name, column in slab.columns.items()}
+            change(rows)
+            for name, column in slab.columns.items():
+                column.index_copy_(0, slots, rows[name])
+            slab.dirty.index_fill_(0, slots, True)
+        for chunk in cache.behind.ids(FIRST_ID, LAST_ID):
+            if len(ids := chunk[slab.find(chunk).cpu() < 0]):
+                records = cache.behind.get(ids).to(slab.device)
+                views = cache.layout.split(records)
+                rows = {name: _packed(view) for name, view in views.items()}
+                change(rows | {IDS: ids.to(slab.device)})
+                for name, view in views.items():
+                    view.copy_(rows[name])
+                cache.behind.put(ids, records.cpu())
+
+    def chunks(self, first: int = FIRST_ID, last: int = LAST_ID) -> Iterator[tuple[Tensor, Tensor]]:
+        """The ids and records of the rows that exist, in order."""
+        for ids in self.cache.ids(first, last):
+            yield ids, self.cache.get(ids)
+
+
+def _packed(view: Tensor) -> Tensor:
+    return view.clone(memory_format=torch.contiguous_format)
+
+
+def _stop(process: int, background: Background, steps: list[Callable[[], None]]) -> None:
+    def finish() -> None:
+        for step in steps:
+            step()
+
+    if os.getpid() == process:  # a forked child must leave its parent's store alone
+        background.stop(finish)

@@ -1,0 +1,89 @@
+"""Opens and commits several stores as one.
+
+Every store prepares before any publishes. So if one has published a commit, the others still hold
+it as prepared, and opening them together completes it.
+"""
+
+import gc
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from kernelgen.virtual.manifest import Manifest, StoreError, StoreInUse
+from kernelgen.virtual.rows import VirtualRows, check_manifest, new_manifest
+from kernelgen.virtual.store import DurableStore
+from kernelgen.virtual.table import VirtualTable
+
+
+def open_tables(tables: Sequence[VirtualTable]) -> list[VirtualRows]:
+    """No store changes until all have been locked and checked."""
+    with ExitStack() as on_failure:
+        stores: dict[str, DurableStore] = {}
+        for table in tables:
+            if (store := _connect(table)) is not None:
+                on_failure.callback(store.close)
+                stores[str(table.name)] = store
+                if store.committed is not None:
+                    check_manifest(table, store.committed, store.place)
+        published = {store.committed.commit for store in stores.values() if store.committed}
+        last = {name: _last_commit(store, published) for name, store in stores.items()}
+        _check_peers(last)
+        for table in tables:
+            if (store := stores.get(str(table.name))) is not None:
+                if last[str(table.name)] is not store.committed:
+                    store.publish()
+                store.open(new_manifest(table))
+        on_failure.pop_all()
+    return [VirtualRows(table, stores.get(str(table.name))) for table in tables]
+
+
+def _connect(table: VirtualTable) -> DurableStore | None:
+    tier = table.backend_type.tier(table)
+    try:
+        return tier.connect()
+    except StoreInUse:
+        gc.collect()  # a module that was dropped keeps its lock until it is collected
+        return tier.connect()
+
+
+def _last_commit(store: DurableStore, published: set[str]) -> Manifest | None:
+    is_decided = store.prepared is not None and store.prepared.commit in published
+    return store.prepared if is_decided else store.committed
+
+
+def _check_peers(last: dict[str, Manifest | None]) -> None:
+    for name, manifest in last.items():
+        for peer in last.keys() & (manifest.peers if manifest else ()):
+            if manifest and getattr(last[peer], "commit", None) != manifest.commit:
+                raise StoreError(
+                    f"tables {name!r} and {peer!r} were last committed together, but {peer!r} no "
+                    f"longer holds that commit. To accept this, open {name!r} alone and commit it"
+                )
+
+
+class Committer:
+    def __init__(self, tables: Sequence[VirtualRows]) -> None:
+        self.tables = [rows for rows in tables if rows.durable is not None]
+        self._unpublished: list[VirtualRows] = []
+
+    def commit(self) -> None:
+        self._publish()  # what an earlier failure left, before its prepared state is replaced
+        commit = uuid.uuid4().hex[:16]
+        for rows in self.tables:
+            rows.prepare(commit, [each.name for each in self.tables if each is not rows])
+        self._unpublished = list(self.tables)
+        self._publish()
+        for rows in self.tables:
+            rows.has_changed = False
+
+    def _publish(self) -> None:
+        """Each store is tried, since one that stays prepared must not be written again."""
+        errors = []
+        for rows in tuple(self._unpublished):
+            try:
+                rows.publish()
+                self._unpublished.remove(rows)
+            except StoreError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]

@@ -1,0 +1,52 @@
+"""Which rows of a virtual table to delete."""
+
+from dataclasses import dataclass, fields
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from kernelgen.virtual.records import HISTORY, UPDATED_AT, UPDATES, WEIGHTS, Columns
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eviction:
+    """A row is deleted, with its optimizer state, if it fails any of the limits that are given.
+
+    Args:
+        max_age: the seconds since its last update.
+        min_updates: the number of steps that have updated it.
+        min_norm: the L2 norm of its weights.
+        max_rows: of the rows that pass, only this many stay: those updated last.
+        every: evict after each step whose number is a multiple of this; by default, on request.
+    """
+
+    max_age: float | None = None
+    min_updates: int | None = None
+    min_norm: float | None = None
+    max_rows: int | None = None
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        given = {
+            f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None
+        }
+        if not given.keys() - {"every"}:
+            raise ValueError("an Eviction needs max_age, min_updates, min_norm or max_rows")
+        for name, value in given.items():
+            kind, least = Real if name in ("max_age", "min_norm") else int, int(name == "every")
+            if not (isinstance(value, kind) and value >= least):  # type: ignore[operator]
+                noun = "an integer" if kind is int else "a number"
+                raise ValueError(f"{name} must be {noun} of at least {least}, got {value!r}")
+
+    def fails(self, rows: Columns, now: int) -> Tensor:
+        """Whether each row fails a limit of its own. Times are in microseconds."""
+        history = rows[HISTORY]
+        failing = torch.zeros_like(history[:, UPDATES], dtype=torch.bool)
+        if self.max_age is not None:
+            failing |= (now - history[:, UPDATED_AT]).double() > self.max_age * 1e6
+        if self.min_updates is not None:
+            failing |= history[:, UPDATES] < self.min_updates
+        if self.min_norm is not None:
+            failing |= rows[WEIGHTS].double().norm(dim=1) < self.min_norm
+        return failing

@@ -1,0 +1,102 @@
+"""A dense table in host memory, behind the device's cache."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kernelgen.runtime.memory import allocate
+from kernelgen.virtual.cached import CachedRows, outside_autograd
+from kernelgen.virtual.records import HISTORY, WEIGHTS, Columns, Field, RecordLayout
+from kernelgen.virtual.store import Store
+from kernelgen.virtual.table import HostTable
+from kernelgen.virtual.tensors import pieces, where
+
+_CPU = torch.device("cpu")
+
+
+class DenseStore(Store):
+    """An id is a row number, and every row exists."""
+
+    def __init__(self, rows: int, layout: RecordLayout) -> None:
+        self.rows = rows
+        self.columns: Columns = {}
+        self.set_layout(layout)
+        self.columns[HISTORY].fill_(1)
+
+    def set_layout(self, layout: RecordLayout) -> None:
+        old, self.columns, self.layout = self.columns, {}, layout
+        for name, dtype, shape in layout.fields:
+            if name in old and old[name].shape[1:] == shape:
+                self.columns[name] = old[name].to(dtype)
+            else:
+                self.columns[name] = allocate((self.rows, *shape), dtype, _CPU).zero_()
+
+    def get(self, ids: Tensor) -> Tensor:
+        return self.layout.gather(self.columns, ids)
+
+    def put(self, ids: Tensor, records: Tensor) -> None:
+        self.layout.scatter(records, self.columns, ids)
+
+    def erase(self, ids: Tensor) -> None:
+        raise TypeError("a dense table's rows cannot be erased")
+
+    def ids(self, first: int, last: int) -> Iterator[Tensor]:
+        stop = min(last + 1, self.rows)
+        for start in range(max(first, 0), stop, self.chunk_rows):
+            yield torch.arange(start, min(start + self.chunk_rows, stop), device="cpu")
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(column.nbytes for column in self.columns.values())
+
+
+class HostRows(CachedRows):
+    table: HostTable
+
+    def __init__(self, table: HostTable) -> None:
+        layout = RecordLayout(Field(WEIGHTS, table.dtype, (table.dim,)))
+        self.store = DenseStore(table.rows, layout)
+        limit = table.rows // 5 if table.cache_rows is None else min(table.cache_rows, table.rows)
+        super().__init__(table, self.store, limit)
+        self.is_exposed = False
+        self._pinned_address = 0
+
+    def __len__(self) -> int:
+        return self.table.rows
+
+    @outside_autograd
+    def expose(self) -> Columns:
+        """The whole table, up to date. What is written to it counts until the next `refresh`."""
+        self.cache.flush()
+        self.is_exposed = True
+        return self.store.columns
+
+    @outside_autograd
+    def refresh(self) -> None:
+        cache = self.cache
+        for slots in pieces(where(cache.slab.occupied), cache.chunk_rows):
+            cache.slab.write(slots, cache.behind.get(cache.slab.ids[slots].cpu()))
+        self.is_exposed = False
+
+    def set_states(self, states: Sequence[Field]) -> None:
+        """As for any dense table, a new optimizer starts from zeros."""
+        self.expose()
+        super().set_states(())
+        super().set_states(states)
+
+    def convert(self, table: HostTable) -> None:
+        self.expose()
+        self.table, layout = table, self.cache.layout
+        self.cache.set_layout(replace(layout, weights=layout.weights._replace(dtype=table.dtype)))
+
+    def pin(self) -> None:
+        """In place: torch's own pinned allocator would round the size up to a power of two."""
+        memory = self.store.columns[WEIGHTS].untyped_storage()
+        if memory.data_ptr() != self._pinned_address:
+            runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+            torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes(), 0))
+            self._pinned_address = memory.data_ptr()
+            weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False

@@ -1,0 +1,59 @@
+"""What a commit or a snapshot says about its rows."""
+
+import json
+import zlib
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from kernelgen.virtual.records import RecordLayout
+
+FORMAT_VERSION = 1
+
+
+class StoreError(OSError):
+    """A virtual table's store cannot be opened, read or written. Its last commit is unharmed."""
+
+
+class StoreInUse(StoreError):
+    """Another table or process has it open."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    table: str
+    layout: RecordLayout
+    seed: int
+    rows: int = 0
+    # The optimizer's step, rounding seed and table-wide states, if there was one.
+    progress: dict[str, Any] | None = None
+    # Tables that were committed together share `commit`, and each lists the others in `peers`.
+    commit: str = ""
+    peers: list[str] = field(default_factory=list)
+    # Whatever the store needs to find and verify the rows.
+    contents: dict[str, Any] = field(default_factory=dict)
+
+    def encode(self) -> bytes:
+        body = {each.name: getattr(self, each.name) for each in fields(self)}
+        body["layout"] = self.layout.to_json()
+        whole = {"format_version": FORMAT_VERSION, "checksum": _checksum(body), **body}
+        return json.dumps(whole, indent=1).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, text: bytes, place: object) -> "Manifest":
+        try:
+            body = json.loads(text)
+            version = body.pop("format_version")
+            if version > FORMAT_VERSION:
+                raise StoreError(
+                    f"{place} has format version {version}, and this kernelgen reads up to "
+                    f"version {FORMAT_VERSION}; upgrade kernelgen"
+                )
+            if body.pop("checksum") != _checksum(body):
+                raise ValueError("its checksum does not match")
+            return cls(**body | {"layout": RecordLayout.from_json(body["layout"])})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise StoreError(f"the manifest of {place} is damaged: {error}") from None
+
+
+def _checksum(body: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())

@@ -1,0 +1,160 @@
+"""Rows in an embedded RocksDB. A commit is a checkpoint, so there is no write-ahead log."""
+
+import shutil
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelgen.virtual.encoding import decode_ids, decode_records, encode_ids, encode_records
+from kernelgen.virtual.folder import Folder
+from kernelgen.virtual.manifest import Manifest, StoreError
+from kernelgen.virtual.store import DurableStore, import_extra
+from kernelgen.virtual.tensors import pieces
+
+_ROWS_PER_CALL = 4096  # so that their Python objects stay in the processor's cache
+
+
+class RocksStore(DurableStore):
+    def __init__(self, path: Path, buffer_bytes: int) -> None:
+        self._rocks = import_extra("rocksdict", "ssd", "a virtual table with a path")
+        self.place = str(path)
+        self._buffer_bytes = buffer_bytes
+        self._db: Any = None
+        self._write_options = self._rocks.WriteOptions()
+        self._write_options.disable_wal = True
+        with self._reporting("open"):
+            self._folder = Folder(path)
+        try:
+            self.committed, self.prepared = self._folder.manifests()
+            if self.committed is not None:
+                self._folder.verify(self.committed)
+        except BaseException:
+            self._folder.unlock()
+            raise
+
+    def open(self, manifest: Manifest) -> None:
+        with self._reporting("open"):
+            if self.committed is None:
+                self._folder.create(manifest)
+                self.committed = manifest
+            self.layout, self.prepared = self.committed.layout, None
+            self._folder.restart_work(self.committed)
+            self._db = self._rocks.Rdict(str(self._folder.work), self._options())
+
+    def _options(self) -> Any:
+        """For point reads of values that do not compress."""
+        rocks = self._rocks
+        blocks = rocks.BlockBasedOptions()
+        blocks.set_block_size(2048)
+        blocks.set_data_block_index_type(rocks.DataBlockIndexType.binary_and_hash())
+        blocks.set_bloom_filter(10, False)
+        blocks.disable_cache()  # the slab is the cache
+        options = rocks.Options(raw_mode=True)
+        options.create_if_missing(True)
+        options.set_block_based_table_factory(blocks)
+        options.set_compression_type(rocks.DBCompressionType.none())
+        options.set_write_buffer_size(self._buffer_bytes)
+        options.set_memtable_prefix_bloom_ratio(0.02)
+        options.set_memtable_whole_key_filtering(True)
+        options.set_target_file_size_base(256 << 20)
+        options.set_max_bytes_for_level_base(1 << 30)
+        options.set_compaction_style(rocks.DBCompactionStyle.universal())
+        options.set_level_zero_file_num_compaction_trigger(8)
+        options.set_keep_log_file_num(1)
+        return options
+
+    def get(self, ids: Tensor) -> Tensor:
+        records = torch.empty(len(ids), self.layout.words, dtype=torch.int64, device="cpu")
+        with self._reporting("read"):
+            for part, out in _parts(ids, records):
+                values = self._db.get(encode_ids(part))
+                out.numpy()[:] = decode_records(values, self.layout, self.place).numpy()
+        return records
+
+    def put(self, ids: Tensor, records: Tensor) -> None:
+        with self._reporting("write"):
+            for part, values in _parts(ids, records):
+                batch = self._rocks.WriteBatch(raw_mode=True)
+                deque(map(batch.put, encode_ids(part), encode_records(values)), maxlen=0)
+                self._db.write(batch, self._write_options)
+
+    def erase(self, ids: Tensor) -> None:
+        with self._reporting("write"):
+            batch = self._rocks.WriteBatch(raw_mode=True)
+            deque(map(batch.delete, encode_ids(ids)), maxlen=0)
+            self._db.write(batch, self._write_options)
+
+    def ids(self, first: int, last: int) -> Iterator[Tensor]:
+        start, end = encode_ids(torch.tensor([first, last], device="cpu"))
+        while keys := self._keys(start, end):
+            yield decode_ids(b"".join(keys))
+            start = keys[-1] + b"\0"
+
+    def _keys(self, start: bytes, end: bytes) -> list[bytes]:
+        """A cursor keeps the database open, so none outlives this call."""
+        keys: list[bytes] = []
+        limit = self.chunk_rows
+        with self._reporting("read"):
+            cursor = self._db.iter()
+            try:
+                cursor.seek(start)
+                while len(keys) < limit and cursor.valid() and (key := cursor.key()) <= end:
+                    keys.append(key)
+                    cursor.next()
+                cursor.status()
+            finally:
+                del cursor
+        return keys
+
+    def prepare(self, manifest: Manifest) -> None:
+        assert self.committed is not None
+        with self._reporting("commit to"):
+            self._folder.remove_other_commits(self.committed)
+            self._db.flush()
+            checkpoint = self._folder.checkpoint_of(manifest)
+            self._rocks.Checkpoint(self._db).create_checkpoint(str(checkpoint))
+            self.prepared = self._folder.prepare(manifest)
+
+    def publish(self) -> None:
+        assert self.prepared is not None
+        with self._reporting("commit to"):
+            self._folder.verify(self.prepared)
+            self._folder.publish(self.prepared)
+        self.committed, self.prepared = self.prepared, None
+
+    def close(self) -> None:
+        if self._db is not None:
+            with suppress(Exception):  # all that it can fail to write is about to be removed
+                self._db.close()
+            self._db = None
+            shutil.rmtree(self._folder.work, ignore_errors=True)
+        self._folder.unlock()
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._total("size-all-mem-tables", "estimate-table-readers-mem")
+
+    @property
+    def stored_bytes(self) -> int:
+        return self._total("total-sst-files-size")
+
+    def _total(self, *properties: str) -> int:
+        return sum(self._db.property_int_value(f"rocksdb.{name}") for name in properties)
+
+    @contextmanager
+    def _reporting(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except StoreError:
+            raise
+        except Exception as error:  # rocksdict raises the base class
+            raise StoreError(f"cannot {action} {self.place}: {error}") from error
+
+
+def _parts(ids: Tensor, records: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(pieces(ids, _ROWS_PER_CALL), pieces(records, _ROWS_PER_CALL), strict=True)

@@ -1,0 +1,269 @@
+"""The rows of a virtual table, as `bags.virtual_table(name)` gives them."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernelgen.embedding.table import whole_number
+from kernelgen.virtual.cache import Cache
+from kernelgen.virtual.cached import CachedRows, outside_autograd
+from kernelgen.virtual.eviction import Eviction
+from kernelgen.virtual.manifest import Manifest
+from kernelgen.virtual.records import (
+    HISTORY,
+    UPDATED_AT,
+    UPDATES,
+    WEIGHTS,
+    Columns,
+    Field,
+    RecordLayout,
+    exists,
+    state_column,
+)
+from kernelgen.virtual.store import FIRST_ID, LAST_ID, DurableStore, NoStore, Store
+from kernelgen.virtual.table import VirtualTable
+from kernelgen.virtual.tensors import distinct, host_ids, pieces, where
+
+
+class Rows(NamedTuple):
+    """Copies of some rows, on the host."""
+
+    ids: Tensor
+    weights: Tensor
+    states: dict[str, Tensor]
+    updates: Tensor  # 0 for a row that does not exist
+    updated_at: Tensor  # in seconds
+
+
+def new_manifest(table: VirtualTable) -> Manifest:
+    layout = RecordLayout(Field(WEIGHTS, table.dtype, (table.dim,)))
+    return Manifest(str(table.name), layout, table.seed or 0)
+
+
+def check_manifest(table: VirtualTable, found: Manifest, place: object) -> None:
+    """Raise unless `found` describes rows of `table`."""
+    wanted = new_manifest(table)
+    for subject, has, wants in (
+        ("name", repr(found.table), repr(wanted.table)),
+        ("width", found.layout.weights.length, table.dim),
+        ("type", found.layout.weights.dtype, table.dtype),
+        ("seed", found.seed, found.seed if table.seed is None else table.seed),
+    ):
+        if has != wants:
+            raise ValueError(f"{place} holds a table whose {subject} is {has}, not {wants}")
+
+
+class VirtualRows(CachedRows):
+    table: VirtualTable
+
+    def __init__(self, table: VirtualTable, durable: DurableStore | None) -> None:
+        self.durable = durable
+        manifest = (durable and durable.committed) or new_manifest(table)
+        super().__init__(table, durable or NoStore(manifest.layout), None)
+        if durable is not None:
+            self._finish.append(durable.close)
+        self.seed = manifest.seed
+        self.progress = manifest.progress
+        self.has_changed = False
+        self._rows_untallied = manifest.rows  # besides those that the kernels created
+
+    def __len__(self) -> int:
+        """The number of rows that exist. Waits for the device."""
+        return self._rows_untallied + self._tallied("created")
+
+    @outside_autograd
+    def read(self, ids: Tensor | Sequence[int]) -> Rows:
+        """The rows of any ids. One that does not exist shows its first weights, and is not made."""
+        ids = host_ids(ids)
+        ordered, inverse = torch.unique(ids, return_inverse=True)
+        return self._rows(ids, self._with_first_weights(ordered)[inverse])
+
+    @outside_autograd
+    def write(
+        self,
+        ids: Tensor | Sequence[int],
+        weights: Tensor | None = None,
+        states: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """Set the weights, or some states, of distinct ids. Rows are created as needed."""
+        columns = {state_column(name): values for name, values in (states or {}).items()}
+        self.assign(host_ids(ids), columns if weights is None else columns | {WEIGHTS: weights})
+
+    @outside_autograd
+    def erase(self, ids: Tensor | Sequence[int]) -> int:
+        """Delete rows, with their optimizer state. Returns how many of them existed."""
+        cache, erased = self.cache, 0
+        for chunk in pieces(distinct(host_ids(ids)), cache.chunk_rows):
+            count = int(exists(cache.get(chunk)).sum())
+            cache.erase(chunk)
+            self._rows_untallied -= count
+            self.has_changed = True
+            erased += count
+            slots = cache.slab.find(chunk)
+            self._draw_into(slots[slots >= 0])  # those that a pending batch has pinned
+        return erased
+
+    def scan(self, bucket: int = 0, buckets: int = 1) -> Iterator[Rows]:
+        """The rows of one of `buckets` equal ranges of int64, in order, a few MB at a time."""
+        if not 0 <= whole_number("bucket", bucket) < whole_number("buckets", buckets) <= 2**64:
+            raise ValueError(f"bucket must be from 0 to buckets - 1, got {bucket} of {buckets}")
+        first, stop = (FIRST_ID + (int(at) << 64) // int(buckets) for at in (bucket, bucket + 1))
+        return (self._rows(ids, records) for ids, records in self.chunks(first, stop - 1))
+
+    def export(self, bucket: int = 0, buckets: int = 1) -> Rows:
+        """All that `scan` yields, in one piece."""
+        parts = list(self.scan(bucket, buckets)) or [self.read([])]
+        ids, weights, states, updates, times = zip(*parts, strict=True)
+        joined = {name: torch.cat([each[name] for each in states]) for name in states[0]}
+        return Rows(
+            torch.cat(ids), torch.cat(weights), joined, torch.cat(updates), torch.cat(times)
+        )
+
+    @outside_autograd
+    def evict(self, eviction: Eviction | None = None) -> int:
+        """Apply `eviction`, or else the table's own. Returns the number of rows deleted."""
+        if (eviction := eviction or self.table.eviction) is None:
+            raise ValueError(f"table {self.name!r} has no eviction of its own, so pass one")
+        now, before = self.now(), len(self)
+        kept_ids, kept_times = [], []
+        for ids, records in self.chunks():
+            failing = eviction.fails(self.cache.layout.split(records), now)
+            self.erase(ids[failing])
+            if eviction.max_rows is not None:
+                kept_ids.append(ids[~failing])
+                kept_times.append(records[~failing, UPDATED_AT])
+        if eviction.max_rows is not None and kept_ids:
+            newest_first = torch.cat(kept_times).argsort(descending=True, stable=True)
+            self.erase(torch.cat(kept_ids)[newest_first[eviction.max_rows :]])
+        self.evicted += before - len(self)
+        return before - len(self)
+
+    def now(self) -> int:
+        return round(self.table.clock() * 1e6)
+
+    def admit(self, ids: Tensor) -> Tensor:
+        slots, records = self.cache.admit(ids)
+        self._draw_into(slots[where(~exists(records)).to(slots.device)])
+        return slots
+
+    def check_columns(self, ids: Tensor, columns: Mapping[str, Tensor]) -> None:
+        fields = {field.name: field for field in self.cache.layout.fields}
+        for name, values in columns.items():
+            if name not in fields:
+                raise ValueError(f"table {self.name!r} has no {name}; it has {list(fields)[1:]}")
+            shape = [len(ids), *fields[name].shape]
+            if not isinstance(values, Tensor) or list(values.shape) != shape:
+                found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+                raise ValueError(f"{name} of table {self.name!r} must be {shape}, got {found}")
+        if len(distinct(ids)) != len(ids):
+            raise ValueError(f"the ids to write to table {self.name!r} must be distinct")
+
+    def assign(self, ids: Tensor, columns: Columns) -> None:
+        self.check_columns(ids, columns)
+        for positions in pieces(ids.argsort(), self.cache.chunk_rows):
+            records = self._with_first_weights(ids[positions])
+            created = ~exists(records)
+            records[created, UPDATED_AT] = self.now()
+            views = self.cache.layout.split(records)
+            for name, values in columns.items():
+                views[name].copy_(values[positions.to(values.device)])
+            records[:, UPDATES].clamp_(min=1)
+            self.put(ids[positions], records, int(created.sum()))
+
+    def put(self, ids: Tensor, records: Tensor, created: int) -> None:
+        self.cache.write(ids, records)
+        self._rows_untallied += created
+        self.has_changed = True
+
+    def keep_only(self, kept: Tensor) -> None:
+        for ids in self.others(kept):
+            self.erase(ids)
+
+    def others(self, known: Tensor) -> Iterator[Tensor]:
+        """The ids of the rows that are not among `known`."""
+        known = known.sort().values
+        for ids in self.cache.ids(FIRST_ID, LAST_ID):
+            yield ids[torch.searchsorted(known, ids) == torch.searchsorted(known, ids, right=True)]
+
+    def set_seed(self, seed: int) -> None:
+        self.seed, slab = seed, self.cache.slab
+        self._draw_into(where(slab.occupied & (slab.updates == 0)))
+        self.has_changed = True
+
+    def check_states(self, states: Sequence[Field]) -> None:
+        held = self.cache.layout.states
+        if held is not None and held != tuple(states) and len(self):
+            has, wants = (", ".join(map(str, each)) or "no state" for each in (held, states))
+            raise ValueError(
+                f"the rows of table {self.name!r} have the optimizer layout ({has}), and this "
+                f"optimizer needs ({wants}). To change it, write their weights to a new table"
+            )
+
+    def move_to(self, device: torch.device) -> None:
+        """Stack the caches that the tier wants for `device`."""
+        limits, cache = self.table.backend_type.tier(self.table).limits(device), self.cache
+        self._background.call(self._add_host_cache, limits.host)
+        cache.limit = limits.slab
+        if limits.slab is not None and len(cache.slab) > limits.slab:
+            cache.drop()
+
+    def _add_host_cache(self, limit: int | None) -> None:
+        store: Store = self._background.store
+        if limit != 0 and not isinstance(store, Cache):
+            self._background.store = Cache(store, limit)
+
+    def manifest(self, **fields: object) -> Manifest:
+        manifest = Manifest(self.name, self.cache.layout, self.seed, len(self), self.progress)
+        return replace(manifest, **fields)  # type: ignore[arg-type]
+
+    def prepare(self, commit: str, peers: list[str]) -> None:
+        assert self.durable is not None
+        self.cache.flush()
+        self._background.call(self.durable.prepare, self.manifest(commit=commit, peers=peers))
+
+    def publish(self) -> None:
+        assert self.durable is not None
+        self._background.call(self.durable.publish)
+
+    def _stored_bytes(self) -> int:
+        durable = self.durable
+        return 0 if durable is None else self._background.call(lambda: durable.stored_bytes)
+
+    def chunks(self, first: int = FIRST_ID, last: int = LAST_ID) -> Iterator[tuple[Tensor, Tensor]]:
+        for ids, records in super().chunks(first, last):
+            found = exists(records)  # the caller may have erased some since the scan began
+            yield (ids, records) if found.all() else (ids[found], records[found])
+
+    def _rows(self, ids: Tensor, records: Tensor) -> Rows:
+        columns = {name: view.clone() for name, view in self.cache.layout.split(records).items()}
+        history, weights = columns.pop(HISTORY), columns.pop(WEIGHTS)
+        states = {name.removeprefix(state_column("")): each for name, each in columns.items()}
+        return Rows(
+            ids, weights, states, history[:, UPDATES], history[:, UPDATED_AT].double() / 1e6
+        )
+
+    def _with_first_weights(self, ids: Tensor) -> Tensor:
+        records = self.cache.get(ids)
+        absent = where(~exists(records))
+        self.cache.layout.split(records)[WEIGHTS][absent] = self._draw(ids[absent]).cpu()
+        return records
+
+    def _draw_into(self, slots: Tensor) -> None:
+        slab = self.cache.slab
+        for part in pieces(slots, self.cache.chunk_rows):
+            slab.columns[WEIGHTS].index_copy_(0, part, self._draw(slab.ids[part]))
+
+    def _draw(self, ids: Tensor) -> Tensor:
+        table, slab = self.table, self.cache.slab
+        digest = hashlib.sha256(f"{self.seed} {self.name}".encode()).digest()
+        seed = int.from_bytes(digest[:8], "little", signed=True)
+        low, high = table.init_range or (-1.0, 1.0)
+        center, scale, uniform = (low + high) / 2, (high - low) / 2, table.init_range is not None
+        rows: Tensor = slab.kernels.draw(
+            ids.to(slab.device), table.dim, seed, center, scale, uniform
+        )
+        return rows.to(table.dtype)

@@ -1,0 +1,119 @@
+"""The descriptions of tables whose rows are not all resident."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Real
+from pathlib import Path
+
+import torch
+
+from kernelgen.embedding.table import Table, whole_number
+from kernelgen.virtual.eviction import Eviction
+from kernelgen.virtual.slab import MAX_SLOTS
+from kernelgen.virtual.store import FIRST_ID, LAST_ID
+from kernelgen.virtual.tiers import BackendType
+
+_URL_SCHEMES = ("redis://", "rediss://", "unix://")
+
+
+@dataclass(frozen=True)
+class VirtualTable:
+    """A table keyed by any int64. A row comes to exist when it is first trained or written.
+
+    Args:
+        backend: a `BackendType`, or its name.
+        path: the table's own folder, for SSD and DRAM_SSD, or to make DRAM durable.
+        url: of the Redis or Valkey server, for PS.
+        cache_rows: how many rows stay in memory between steps, in front of the store.
+        seed: with the name and an id, it decides a row's first weights. By default it is that of
+            the stored table, or 0.
+        init_range: draw first weights uniformly from (low, high), and not with mean 0, variance 1.
+        device_rows: how many of the `cache_rows` of DRAM_SSD or PS are on the module's device.
+        eviction: which rows to delete, and how often.
+        clock: gives the time, in seconds, by which rows age.
+    """
+
+    dim: int
+    name: str | None = None
+    _: KW_ONLY
+    backend: BackendType | str | int = BackendType.DRAM
+    path: str | os.PathLike[str] | None = None
+    url: str | None = field(default=None, repr=False)  # it may hold a password
+    cache_rows: int | None = None
+    seed: int | None = None
+    dtype: torch.dtype = torch.float32
+    padding_id: int | None = None
+    init_range: tuple[float, float] | None = None
+    device_rows: int | None = None
+    eviction: Eviction | None = None
+    clock: Callable[[], float] = field(default=time.time, repr=False)
+
+    def __post_init__(self) -> None:
+        dense = Table(1, self.dim, self.name, self.dtype)
+        object.__setattr__(self, "dim", dense.dim)
+        object.__setattr__(self, "backend", _backend_type(self.backend))
+        for option in ("cache_rows", "device_rows"):
+            _check_integer(self, option, 0, MAX_SLOTS)
+        _check_integer(self, "padding_id", FIRST_ID, LAST_ID)
+        _check_integer(self, "seed", FIRST_ID, 2**64 - 1)
+        self._check_location()
+        if self.init_range is not None:
+            ends = tuple(self.init_range)
+            finite = all(isinstance(end, Real) and math.isfinite(end) for end in ends)
+            if len(ends) != 2 or not finite or ends[0] > ends[1]:
+                raise ValueError(f"init_range must be (low, high), got {self.init_range!r}")
+        if not isinstance(self.eviction, Eviction | None):
+            raise TypeError(f"eviction must be an Eviction, got {type(self.eviction).__name__}")
+
+    @property
+    def backend_type(self) -> BackendType:
+        return _backend_type(self.backend)
+
+    def _check_location(self) -> None:
+        tier, name = self.backend_type.tier, self.backend_type.name
+        if tier.requires and getattr(self, tier.requires) is None:
+            raise ValueError(f"the {name} backend needs a {tier.requires}")
+        for option in tier.refuses:
+            if getattr(self, option) is not None:
+                raise ValueError(f"the {name} backend takes no {option}")
+        if self.path is not None:
+            if not os.fspath(self.path):
+                raise ValueError("path must name a folder, got an empty string")
+            object.__setattr__(self, "path", Path(self.path).expanduser().absolute())
+        if self.url is not None:
+            scheme, separator, rest = str(self.url).strip().partition("://")
+            if scheme.lower() + separator not in _URL_SCHEMES:
+                raise ValueError(f"url must start with one of {', '.join(_URL_SCHEMES)}")
+            object.__setattr__(self, "url", scheme.lower() + separator + rest)
+
+
+@dataclass(frozen=True)
+class HostTable(Table):
+    """A dense table in host memory, of which at most `cache_rows` rows stay on the device.
+
+    By default that is a fifth of them.
+    """
+
+    cache_rows: int | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_integer(self, "cache_rows", 0, MAX_SLOTS)
+
+
+def _backend_type(backend: object) -> BackendType:
+    """FBGEMM's own enum is an int with the same numbers."""
+    if isinstance(backend, int) and not isinstance(backend, bool):
+        backend = next((member.name for member in BackendType if member == backend), backend)
+    return BackendType.from_str(backend)  # type: ignore[arg-type]
+
+
+def _check_integer(table: object, option: str, least: int, most: int) -> None:
+    if (value := getattr(table, option)) is not None:
+        value = whole_number(option, value)
+        if not least <= value <= most:
+            raise ValueError(f"{option} must be from {least:,} to {most:,}, got {value:,}")
+        object.__setattr__(table, option, value)

@@ -1,0 +1,26 @@
+"""Small operations on vectors of ids and slots."""
+
+import torch
+from torch import Tensor
+
+
+def where(mask: Tensor) -> Tensor:
+    return mask.nonzero().view(-1)
+
+
+def pieces(values: Tensor, size: int) -> list[Tensor]:
+    """Like `split`, but an empty tensor has none."""
+    return [values[start : start + size] for start in range(0, len(values), size)]
+
+
+def distinct(values: Tensor) -> Tensor:
+    """In ascending order."""
+    found: Tensor = torch.unique(values)
+    return found
+
+
+def host_ids(values: object) -> Tensor:
+    ids = torch.as_tensor(values, device="cpu")
+    if ids.ndim != 1 or (ids.numel() and ids.dtype not in (torch.int32, torch.int64)):
+        raise TypeError(f"ids must be 1-D integers, got {ids.dtype} of shape {list(ids.shape)}")
+    return ids.long().contiguous()
