@@ -31,6 +31,7 @@ class Dialect:
     population_count: str
     read_once: str
     write_once: str
+    prefetch: str
     half_to_float: str
     float_to_half: str
     dynamic_shared: str
@@ -115,6 +116,7 @@ CUDA = Backend(
         population_count="__popc(mask)",
         read_once="__ldcs(address)",
         write_once="__stcs(address, word)",
+        prefetch='asm volatile("prefetch.global.L2 [%0];" : : "l"(address))',
         half_to_float='asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half.bits))',
         float_to_half='asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(value))',
         dynamic_shared="extern __shared__ uint4 words[];",
@@ -151,6 +153,7 @@ HIP = Backend(
         population_count="__popcll(mask)",
         read_once="*address",
         write_once="*address = word",
+        prefetch="(void)address",  # gfx9 and gfx11 have no such instruction
         half_to_float="value = __builtin_bit_cast(_Float16, half)",
         float_to_half="half = __builtin_bit_cast(Half, _Float16(value))",
         dynamic_shared="HIP_DYNAMIC_SHARED(uint4, words)",
