@@ -134,7 +134,8 @@ HIP = Backend(
     device_type="cuda",  # a ROCm build of PyTorch keeps the name
     template_folder="simt",
     source_suffix=".hip",
-    flags=("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden"),
+    # The run path lets a build, which has no torch to bring a runtime, load what it has compiled.
+    flags=("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-frtlib-add-rpath"),
     targets=_by_name(*map(hip_target, ("gfx90a", "gfx942", "gfx950", "gfx1100"))),
     dialect=Dialect(
         header="hip/hip_runtime.h",
@@ -159,9 +160,7 @@ HIP = Backend(
         dynamic_shared="HIP_DYNAMIC_SHARED(uint4, words)",
         launch="hipLaunchKernelGGL(kernel, blocks, threads, shared_bytes, stream, arguments...)",
     ),
-    requirement=Requirement(
-        "ROCm", at_least="6", reason="older releases lack gfx942 and the 16-bit float types"
-    ),
+    requirement=Requirement("ROCm", at_least="6", reason="older releases cannot target gfx942"),
 )
 
 ASCEND = Backend(name="ascend", device_type="npu", template_folder="ascend", source_suffix=".py")

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from kernelgen.genscript.errors import SpecError
+
 
 def parse_version(text: str) -> tuple[int, ...] | None:
     """The numbers of "6.4" or "7.1.25424-4179531dcd", less trailing zeros; None if unreadable."""
@@ -20,6 +22,11 @@ class Requirement:
     reason: str
     at_least: str | None = None
     below: str | None = None
+
+    def __post_init__(self) -> None:
+        bounds = [bound for bound in (self.at_least, self.below) if bound is not None]
+        if not bounds or not all(map(parse_version, bounds)):
+            raise SpecError(f'{self!r} needs at_least or below, as versions such as "6.4"')
 
     def admits(self, version: tuple[int, ...]) -> bool:
         lowest, limit = (parse_version(bound or "") for bound in (self.at_least, self.below))

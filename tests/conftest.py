@@ -8,9 +8,11 @@ A module `tests/<folder>/simulated.py` adds devices by defining `DEVICES`. It ma
 function of no arguments that gives a context manager. Entering it yields the `torch.device` to use,
 normally through `tests.simulation.standing_in`, or skips the test.
 
-A test that raises `UnsupportedToolchain` is skipped.
+A test that raises `UnsupportedToolchain` is skipped. With CI=true, a test in such a folder fails
+when it skips for any reason but "no GPU", so that a missing toolchain cannot pass unseen.
 """
 
+import os
 from importlib import import_module
 from pathlib import Path
 
@@ -70,6 +72,25 @@ def pytest_runtest_setup():
 
 
 pytest_runtest_call = pytest_runtest_setup
+
+
+def refusing_skips(report, path):
+    is_required = os.environ.get("CI") == "true" and path.parent in SIMULATORS
+    if is_required and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[-1]
+        if "no GPU" not in reason:
+            report.outcome, report.longrepr = "failed", f"CI must run this test. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return refusing_skips((yield), item.path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return refusing_skips((yield), collector.path)
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import platform
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -12,7 +13,16 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from kernelgen.genscript.backends import ASCEND, CPU, CUDA, HIP, Backend, Target, cuda_target
+from kernelgen.genscript.backends import (
+    ASCEND,
+    CPU,
+    CUDA,
+    HIP,
+    Backend,
+    Target,
+    cuda_target,
+    hip_target,
+)
 from kernelgen.genscript.errors import KernelgenError, UnsupportedToolchain
 from kernelgen.genscript.versions import Requirement, parse_version
 
@@ -28,6 +38,15 @@ def output_of(*command: str) -> str:
 
 def first_program(*candidates: str) -> list[str] | None:
     return next(([path] for path in map(shutil.which, candidates) if path), None)
+
+
+def _torch_versions() -> dict[str, object]:
+    """The contents of `torch.version`, without the seconds that importing torch takes."""
+    if loaded := sys.modules.get("torch.version"):
+        return vars(loaded)
+    torch = importlib.util.find_spec("torch")  # an isolated build has none
+    path = Path(torch.origin).with_name("version.py") if torch and torch.origin else None
+    return runpy.run_path(str(path)) if path and path.exists() else {}
 
 
 class Toolchain:
@@ -54,9 +73,11 @@ class Toolchain:
         return compiler
 
     def missing(self) -> UnsupportedToolchain:
+        needed = self.backend.requirement
         return UnsupportedToolchain(
             f"the {self.backend.name} backend has no prebuilt library for this, and no toolchain "
             f"was found to compile one: {self.remedy}"
+            + (f". It needs {needed}, because {needed.reason}" if needed else "")
         )
 
     def identity(self) -> str:
@@ -76,10 +97,8 @@ class Toolchain:
                     f"{self.version_variable}={override!r} is not a version such as 6.4"
                 )
             return override, self.version_variable
-        # A build has no torch, and does not pay for importing one.
-        torch_version = getattr(sys.modules.get("torch"), "version", None)
-        if found := getattr(torch_version, self.torch_attribute, None):
-            return found, "torch"
+        if self.torch_attribute and (found := _torch_versions().get(self.torch_attribute)):
+            return str(found), "torch"
         if self.version_pattern and (compiler := self.compiler()):
             match = re.search(self.version_pattern, output_of(*compiler, "--version"))
             return (match[1], compiler[0]) if match else None
@@ -133,7 +152,7 @@ class CudaToolchain(Toolchain):
 
 class HipToolchain(Toolchain):
     backend = HIP
-    remedy = "install ROCm 6 or later and put hipcc on PATH, or set ROCM_PATH"
+    remedy = "install ROCm and put hipcc on PATH, or set ROCM_PATH"
     version_variable = "KERNELGEN_ROCM_VERSION"
     torch_attribute = "hip"
     version_pattern = r"HIP version: (\S+)"
@@ -143,6 +162,15 @@ class HipToolchain(Toolchain):
         if home:
             return first_program(f"{home}/bin/hipcc")
         return first_program("hipcc", "/opt/rocm/bin/hipcc")
+
+    def install_targets(self) -> list[Target]:
+        """This machine's GPUs come first: ROCm's images list every chip in PYTORCH_ROCM_ARCH."""
+        lister = Path(self.required_compiler()[0]).with_name("rocm_agent_enumerator")
+        for listing in (output_of(str(lister)), os.environ.get("PYTORCH_ROCM_ARCH", "").lower()):
+            # The lister calls a CPU gfx000.
+            if found := re.findall(r"\bgfx[1-9][0-9a-f]{2,3}\b", listing):
+                return [hip_target(arch) for arch in dict.fromkeys(found)]
+        return super().install_targets()
 
 
 class AscendToolchain(Toolchain):
