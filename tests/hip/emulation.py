@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from kernelgen.build.cache import cached_library
 from kernelgen.build.compile import Unit, digest
-from kernelgen.build.toolchains import TOOLCHAINS, HipToolchain, first_program
+from kernelgen.build.toolchains import TOOLCHAINS, HipToolchain, first_program, output_of
 from kernelgen.genscript.backends import HIP, Target
 from kernelgen.runtime.devices import Runtime
 from tests.simulation import standing_in
@@ -61,6 +61,13 @@ class SchedulerUnit(Unit):
 def sanitizer_flags():
     """Kernels are instrumented in a process that was started with AddressSanitizer's library."""
     return SANITIZERS if hasattr(ctypes.CDLL(None), "__asan_init") else ()
+
+
+def sanitizer_environment():
+    """ASan must be loaded before Python, and finds C++ exceptions only if their library is too."""
+    compiler = HostToolchain().required_compiler()
+    paths = [output_of(*compiler, f"-print-file-name=lib{name}.so") for name in ("asan", "stdc++")]
+    return {"LD_PRELOAD": ":".join(map(str.strip, paths)), "ASAN_OPTIONS": "detect_leaks=0"}
 
 
 @cache

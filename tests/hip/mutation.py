@@ -44,7 +44,11 @@ def passes_without(barrier_number, trial, seconds):
     return child.exitcode == 0
 
 
-def count_survivors(operators, barriers):
+def count_survivors(operators, barriers, scratch):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # autograd cannot fork once it has threads for a GPU
+    torch.set_num_threads(1)
+    write_switchable_templates(scratch)
+    render.TEMPLATES = scratch
     trials = [
         (operator, lanes, *schedule)
         for schedule, lanes, operator in product(SCHEDULES, WIDTHS, operators)
@@ -69,15 +73,11 @@ def count_survivors(operators, barriers):
 
 
 def main(*operators):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # autograd cannot fork once it has threads for a GPU
-    torch.set_num_threads(1)
     groups = barriers_by_users()
     if operators not in groups:
         sys.exit(f"name one of: {', '.join(map(' '.join, groups))}")
     with tempfile.TemporaryDirectory() as folder:
-        write_switchable_templates(Path(folder))
-        render.TEMPLATES = Path(folder)
-        sys.exit(count_survivors(operators, groups[operators]) > 0)
+        sys.exit(count_survivors(operators, groups[operators], Path(folder)) > 0)
 
 
 if __name__ == "__main__":

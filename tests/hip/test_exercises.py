@@ -1,12 +1,15 @@
 """Puts every operator's exercise through hostile orders, sanitizers and barrier mutants."""
 
+import shutil
+
 import pytest
 
 from kernelgen.genscript.operators import operator_names
+from kernelgen.genscript.render import TEMPLATES
 from tests.hip.barriers import barriers_by_users, barriers_of
-from tests.hip.emulation import ORDERS, WIDTHS, HostToolchain
+from tests.hip.emulation import ORDERS, WIDTHS, HostToolchain, sanitizer_environment
 from tests.hip.exercises import EXERCISED, run_exercise
-from tests.hip.processes import run_python, sanitizer_environment
+from tests.processes import run_python
 
 
 @pytest.mark.parametrize("operator", operator_names())
@@ -28,13 +31,31 @@ def test_no_stray_or_misaligned_access(operator):
         "from tests.hip.exercises import run_exercise\n"
         f"for lanes in {WIDTHS}: run_exercise({operator!r}, lanes, 'seeded')"
     )
-    result = run_python("-c", program, **sanitizer_environment())
-    assert result.returncode == 0, result.stdout
+    run_python("-c", program, **sanitizer_environment())
 
 
 @pytest.mark.parametrize("operators", barriers_by_users(), ids="+".join)
 def test_deleting_any_barrier_is_noticed(operators):
     HostToolchain().required_compiler()
-    result = run_python("-m", "tests.hip.mutation", *operators)
-    assert result.returncode == 0, result.stdout
-    assert result.stdout.count(": noticed by") == len(barriers_by_users()[operators])
+    output = run_python("-m", "tests.hip.mutation", *operators)
+    assert output.count(": noticed by") == len(barriers_by_users()[operators])
+
+
+PLANTED_BARRIER = """
+import sys
+from pathlib import Path
+from kernelgen.genscript import render
+render.TEMPLATES = Path(sys.argv[1])
+from tests.hip import barriers, mutation
+planted = [each for each in barriers.barriers_of("embedding") if "sort" in each.template][-1]
+mutation.SCHEDULES[2:] = []
+assert mutation.count_survivors(["embedding"], [planted], Path(sys.argv[2])) == 1
+"""
+
+
+def test_an_unneeded_barrier_is_reported(tmp_path):
+    HostToolchain().required_compiler()
+    templates = shutil.copytree(TEMPLATES, tmp_path / "templates")
+    with (templates / "simt/embedding/sort.cu.j2").open("a") as template:
+        template.write("__global__ void idle_kernel() { __syncthreads(); }\n")
+    assert "NOT NOTICED" in run_python("-c", PLANTED_BARRIER, templates, tmp_path / "scratch")

@@ -1,5 +1,7 @@
 """What each backend needs from torch: its devices, their instruction sets and their streams."""
 
+import ctypes
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -86,6 +88,16 @@ class CudaRuntime(GpuRuntime):
 
 class HipRuntime(GpuRuntime):
     backend = HIP
+
+    def __init__(self) -> None:
+        # PyTorch brings its own copy of the runtime, and its streams mean nothing to any other.
+        # Made global, that copy wins over the one that a kernel's library was linked with.
+        if torch.version.hip:
+            mapped = Path("/proc/self/maps").read_text(errors="surrogateescape")
+            copies = set(re.findall(r"/.*/libamdhip64[^/\s]*$", mapped, re.MULTILINE))
+            bundled = {path for path in copies if Path(path).parent.parent.name == "torch"}
+            for path in sorted(bundled or copies)[:1]:
+                ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
 
     def targets(self, device: torch.device) -> list[Target]:
         arch = torch.cuda.get_device_properties(device).gcnArchName  # such as gfx90a:xnack-

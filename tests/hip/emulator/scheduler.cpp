@@ -35,7 +35,7 @@ struct Thread {
 
 std::mutex one_launch_at_a_time;
 Order order;
-std::minstd_rand generator;
+std::mt19937 generator;
 uint32_t deleted_barrier;
 thread_local int status;
 thread_local char message[512];
@@ -262,7 +262,7 @@ bool keeps_barrier(uint32_t barrier) { return barrier != deleted_barrier; }
 
 void emulator_set_order(int order, uint32_t seed) {
   emulator::order = emulator::Order(order);
-  emulator::generator.seed(seed + 1);
+  emulator::generator.seed(seed);
 }
 
 void emulator_delete_barrier(uint32_t barrier) { emulator::deleted_barrier = barrier; }
