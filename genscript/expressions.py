@@ -146,11 +146,23 @@ class Value:
 def lift(operand: object) -> Value:
     """A traced value as it is, or a Python number as a constant."""
     if isinstance(operand, Value):
+        if operand.op == "largest":
+            raise SpecError(
+                "spec.largest is known only after the sweep, so it can only be assigned to a "
+                "spec.PerTable state"
+            )
         return operand
     for number, kind in ((bool, Kind.BOOL), (int, Kind.INT), (float, Kind.FLOAT)):
         if isinstance(operand, number):
             return Value("constant", Rank.UNIFORM, kind, payload=number(operand))
     raise SpecError(f"expected a number or a traced value, got {type(operand).__name__}")
+
+
+def largest_of_rows(value: Value) -> Value:
+    """No node has this one as an operand: the tracer takes it apart when it is assigned."""
+    if value.rank is Rank.ELEMENT:
+        raise SpecError("largest takes one number per row; reduce this value with spec.norm first")
+    return Value("largest", Rank.UNIFORM, Kind.FLOAT, (convert(value, Kind.FLOAT),))
 
 
 def convert(value: Value, kind: Kind) -> Value:
@@ -195,4 +207,5 @@ def reduce_row(value: Value) -> Value:
 STEP = Value("step", Rank.UNIFORM, Kind.INT)
 WIDTH = Value("width", Rank.UNIFORM, Kind.INT)
 WEIGHT = Value("weight", Rank.ELEMENT, Kind.FLOAT)
+FIRST_HALF = Value("first_half", Rank.ELEMENT, Kind.FLOAT)
 GRADIENT = Value("gradient", Rank.ELEMENT, Kind.FLOAT)

@@ -1,6 +1,7 @@
 """An optimizer's class, parsed once into frozen records."""
 
 import inspect
+import math
 import re
 import typing
 from collections.abc import Mapping
@@ -15,18 +16,28 @@ from kernelgen.genscript.expressions import Kind, Rank, Value
 # The keyword arguments of every fused optimizer, which a spec's fields would hide.
 RESERVED_NAMES = (
     *("bags", "in_backward", "stochastic_rounding", "seed", "state_dtypes", "per_table"),
-    *("params", "tables"),
+    *("max_batches", "params", "tables"),
 )
 
 
-# The annotations that declare a state with one number for each weight, or for each row.
+# The annotations that declare a state with one number for each weight, row or table.
 PerElement = Annotated[Value, Rank.ELEMENT]
 PerRow = Annotated[Value, Rank.ROW]
+PerTable = Annotated[Value, Rank.UNIFORM]
 
 
 @dataclass(frozen=True)
 class StateOptions:
     dtype: DType
+
+
+@dataclass(frozen=True)
+class Limited:
+    """The default of a number, with the range that users may choose from."""
+
+    default: float | None
+    least: float = -math.inf
+    below: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,11 +61,22 @@ class State:
 
 @dataclass(frozen=True)
 class Setting:
-    """A number that is passed at run time. Its default is no part of the kernel."""
+    """A number that kernels read for each table at run time. Its value is no part of the kernel.
+
+    An optional one may be None instead, which chooses a variant that does without it.
+    """
 
     name: str
     kind: Kind
     default: float | None = field(default=None, repr=False, compare=False)
+    least: float = field(default=-math.inf, repr=False, compare=False)
+    below: float | None = field(default=None, repr=False, compare=False)
+    is_optional: bool = False
+    is_on: bool = True
+    is_state: bool = False  # declared `PerTable`: sweeps write it, where users write the others
+
+    def set_to(self, value: object) -> "Setting":
+        return replace(self, is_on=value is not None) if self.is_optional else self
 
 
 @dataclass(frozen=True)
@@ -89,19 +111,29 @@ class Optimizer:
     def snake_name(self) -> str:
         return identifier(re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", self.name)).lower()
 
+    @property
+    def hyper_parameters(self) -> list[Setting]:
+        return [setting for setting in self.settings if not setting.is_state]
+
     def configured(
-        self, switches: Mapping[str, object], state_dtypes: Mapping[str, object]
+        self, fields: Mapping[str, object], state_dtypes: Mapping[str, object]
     ) -> "Optimizer":
-        """This optimizer with some switches set and some states' types overridden."""
+        """This optimizer with some fields set and some states' types overridden."""
         states = {state.name: state for state in self.states}
         for name, dtype in state_dtypes.items():
+            if any(each.is_state and each.name == name for each in self.settings):
+                raise SpecError(f"state {name!r} of {self.name} is per table, so always fp64")
             if name not in states:
                 raise SpecError(f"{self.name} has no state {name!r}; it has {list(states)}")
             if states[name].kind is Kind.INT or DType.parse(dtype) not in FLOATS:
                 raise SpecError(f"state {name!r} of {self.name} cannot be stored as {dtype}")
             states[name] = replace(states[name], declared_dtype=DType.parse(dtype))
-        chosen = tuple(each.set_to(switches.get(each.name, each.value)) for each in self.switches)
-        return replace(self, switches=chosen, states=tuple(states.values()))
+        return replace(
+            self,
+            settings=tuple(s.set_to(fields.get(s.name, s.default)) for s in self.settings),
+            switches=tuple(s.set_to(fields.get(s.name, s.value)) for s in self.switches),
+            states=tuple(states.values()),
+        )
 
 
 def identifier(name: str) -> str:
@@ -121,6 +153,8 @@ def parse_optimizer(rule: type) -> Optimizer:
     try:
         if not callable(getattr(rule, "update", None)):
             raise SpecError("it needs a method update(self, w, g)")
+        if hasattr(rule, "sweep") != hasattr(rule, "sweep_due"):
+            raise SpecError("sweep(self, w) and sweep_due(self) go together")
         fields = [
             _parse_field(name, annotation, getattr(rule, name, None))
             for name, annotation in _annotations(rule).items()
@@ -137,9 +171,7 @@ def parse_optimizer(rule: type) -> Optimizer:
 
 
 def _annotations(rule: type) -> dict[str, Any]:
-    """The class's own fields first, so that `lr` leads the signature."""
-    hints = typing.get_type_hints(rule, include_extras=True)
-    return {name: hints[name] for base in rule.__mro__ for name in inspect.get_annotations(base)}
+    return typing.get_type_hints(rule, include_extras=True)
 
 
 def _parse_field(name: str, annotation: Any, default: Any) -> Setting | Switch | State:
@@ -147,16 +179,26 @@ def _parse_field(name: str, annotation: Any, default: Any) -> Setting | Switch |
         raise SpecError(f"{name!r} is an argument of every optimizer; rename the field")
     if annotation in (PerElement, PerRow):
         return _parse_state(name, typing.get_args(annotation)[1], default)
-    if annotation in (float, int):
-        if not isinstance(default, int | float | None):
-            raise SpecError(f"the default of {name!r} must be a number, got {default!r}")
-        return Setting(name, Kind.FLOAT if annotation is float else Kind.INT, default)
+    if annotation == PerTable:
+        if default is not None:
+            raise SpecError(f"state {name!r} starts at zero, and has no default")
+        return Setting(name, Kind.FLOAT, 0.0, is_state=True)
+    if annotation in (float, int, float | None, int | None):
+        if not isinstance(default, Limited):
+            default = Limited(default, 0 if name in ("lr", "eps") else -math.inf)
+        number = default.default
+        if not isinstance(number, int | float | None):
+            raise SpecError(f"the default of {name!r} must be a number, got {number!r}")
+        kind = Kind.INT if annotation in (int, int | None) else Kind.FLOAT
+        is_optional = annotation not in (float, int)
+        return Setting(name, kind, number, default.least, default.below, is_optional).set_to(number)
     if annotation is bool or (isinstance(annotation, type) and issubclass(annotation, Enum)):
         if not isinstance(default, annotation):
             raise SpecError(f"{name!r} needs a default of type {annotation.__name__}")
         return Switch(name, default)
     raise SpecError(
-        f"field {name!r} must be a float, int, bool, Enum, spec.PerRow or spec.PerElement"
+        f"field {name!r} must be a float or int (either may add `| None`), a bool, an Enum, "
+        "spec.PerElement, spec.PerRow or spec.PerTable"
     )
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from kernelgen.genscript.errors import SpecError
-from kernelgen.genscript.expressions import GRADIENT, WEIGHT, Rank, Value
-from kernelgen.genscript.optimizer import Optimizer, State, identifier, location
+from kernelgen.genscript.expressions import FIRST_HALF, GRADIENT, Rank, Value
+from kernelgen.genscript.optimizer import Optimizer, Setting, State, identifier
 from kernelgen.genscript.tracer import Trace, trace
 
 
@@ -29,27 +29,53 @@ class Method:
     stages: list[Stage]
     result: Value
     assigned: dict[State, Value]
+    largest: dict[Setting, Value]
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """The lists hold named values, in order. Other values are written out where they are used."""
+    """The methods that one kernel runs.
+
+    The lists hold named values, in order. Other values are written out where they are used.
+    """
 
     optimizer: Optimizer
     uniform_values: list[Value]
     exported: list[Value]  # the uniform values that rows read
-    update: Method
-    gradient: Method | None  # applied to each output gradient before it is scaled and summed
+    methods: dict[str, Method]
     names: dict[Value, str]
+
+    @property
+    def update(self) -> Method:
+        return self.methods["update"]
+
+    @property
+    def gradient(self) -> Method | None:
+        """Applied to each output gradient before it is scaled and summed."""
+        method = self.methods.get("gradient")
+        return None if method is None or method.result is GRADIENT else method
+
+
+# Each kernel is named after its main method, which a spec must have for the kernel to exist.
+_KERNELS = {
+    "update": ("update", "gradient"),
+    "read_scale": ("read_scale",),
+    "sweep": ("sweep", "sweep_due"),
+}
+
+
+def kernels_of(optimizer: Optimizer) -> list[str]:
+    return [kernel for kernel in _KERNELS if hasattr(optimizer.rule, kernel)]
 
 
 @cache
-def compile_program(optimizer: Optimizer) -> Program:
-    traces = {"update": trace(optimizer, "update", WEIGHT, GRADIENT)}
-    if hasattr(optimizer.rule, "gradient"):
-        traces["gradient"] = trace(optimizer, "gradient", GRADIENT, uses_states=False)
+def compile_program(optimizer: Optimizer, kernel: str = "update") -> Program:
+    present = (name for name in _KERNELS[kernel] if hasattr(optimizer.rule, name))
+    traces = {name: trace(optimizer, name) for name in present}
     roots = [root for each in traces.values() for root in _roots(each)]
     values = _in_order(roots)
+    if FIRST_HALF in set(values) and kernel != "sweep":
+        raise _mistake(optimizer, kernel, "only sweep can use spec.first_half")
     read_by_rows = [
         operand for value in values if value.rank > Rank.UNIFORM for operand in value.operands
     ]
@@ -61,16 +87,20 @@ def compile_program(optimizer: Optimizer) -> Program:
     names = _name_values(values, exported, list(traces.values()))
     methods = {name: _schedule(each, names) for name, each in traces.items()}
     if "gradient" in methods and len(methods["gradient"].stages) > 1:
-        raise SpecError(
-            f"{location(optimizer.rule)}: in {optimizer.name}.gradient: it works on one element "
-            "at a time, so it cannot use sum, mean or norm"
-        )
+        problem = "it works on one element at a time, so it cannot use sum, mean or norm"
+        raise _mistake(optimizer, "gradient", problem)
     uniform = [value for value in values if value.rank is Rank.UNIFORM and value in names]
-    return Program(optimizer, uniform, exported, methods["update"], methods.get("gradient"), names)
+    return Program(optimizer, uniform, exported, methods, names)
+
+
+def _mistake(optimizer: Optimizer, method: str, problem: str) -> SpecError:
+    code = getattr(optimizer.rule, method).__code__
+    place = f"{code.co_filename}:{code.co_firstlineno}"
+    return SpecError(f"{place}: in {optimizer.name}.{method}: {problem}")
 
 
 def _roots(traced: Trace) -> list[Value]:
-    return [*traced.assigned.values(), traced.result]
+    return [*traced.assigned.values(), *traced.largest.values(), traced.result]
 
 
 def _in_order(roots: Iterable[Value], rank: Rank | None = None) -> list[Value]:
@@ -150,4 +180,4 @@ def _schedule(traced: Trace, names: dict[Value, str]) -> Method:
                 sums,
             )
         )
-    return Method(stages, traced.result, traced.assigned)
+    return Method(stages, traced.result, traced.assigned, traced.largest)

@@ -1,31 +1,40 @@
 """The language of optimizer specs, which users import as `kernelgen.spec`.
 
 Fields annotated `float` or `int` are run-time settings, `bool` and enum fields choose a variant,
-and `PerRow` and `PerElement` fields are states. `update(self, w, g)` returns a row's new weights.
+and `PerElement`, `PerRow` and `PerTable` fields are states. `update(self, w, g)` returns a row's
+new weights. docs/optimizers.md describes the optional hooks.
 """
 
 from typing import Any, TypeVar
 
+from kernelgen.genscript import expressions
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.expressions import STEP, WIDTH, Operand, Value, apply, lift, reduce_row
 from kernelgen.genscript.optimizer import (
+    Limited,
     Optimizer,
     PerElement,
     PerRow,
+    PerTable,
     StateOptions,
     parse_optimizer,
 )
 
 __all__ = [
+    "Clipped",
     "PerElement",
     "PerRow",
+    "PerTable",
     "SpecError",
     "Value",
     "abs",
     "clamp",
     "exp",
+    "first_half",
     "floor",
+    "largest",
+    "limited",
     "log",
     "maximum",
     "mean",
@@ -70,6 +79,11 @@ def specs_in(namespace: dict[str, Any]) -> tuple[Optimizer, ...]:
 def stored_as(dtype: object) -> Any:
     """A state's own type, as in `count: spec.PerRow = spec.stored_as("int64")`."""
     return StateOptions(DType.parse(dtype))
+
+
+def limited(default: float | None, *, least: float = 0, below: float | None = None) -> Any:
+    """A number's default and range, as in `beta: float = spec.limited(0.9, least=0, below=1)`."""
+    return Limited(default, least, below)
 
 
 def sqrt(x: Operand) -> Value:
@@ -125,3 +139,24 @@ def mean(x: Value) -> Value:
 def norm(x: Value) -> Value:
     """The L2 norm of a row."""
     return sqrt(sum(x * x))
+
+
+def largest(x: Value) -> Value:
+    """In a sweep, the maximum of a per-row value over the table."""
+    return expressions.largest_of_rows(lift(x))
+
+
+def first_half(w: Value) -> Value:
+    """In a sweep, the row with its second half replaced by its first. An odd last column stays."""
+    if w is not expressions.WEIGHT:
+        raise SpecError("first_half takes the weights, as the sweep received them")
+    return expressions.FIRST_HALF
+
+
+class Clipped:
+    """A base that adds `max_gradient`, a bound on each element of the output's gradient."""
+
+    max_gradient: float | None = limited(None)
+
+    def gradient(self, g: Value) -> Value:
+        return g if self.max_gradient is None else clamp(g, -self.max_gradient, self.max_gradient)

@@ -29,6 +29,7 @@ CPP = Language(
     formats={
         "weight": "slice.weight",
         "gradient": "slice.gradient",
+        "first_half": "slice.first_half",
         "setting": "settings.{}",
         "step": "step",
         "width": "width",

@@ -8,10 +8,28 @@ from typing import Any
 
 from kernelgen.genscript import expressions, spec
 from kernelgen.genscript.errors import SpecError
-from kernelgen.genscript.expressions import Kind, Rank, Value, convert, lift
-from kernelgen.genscript.optimizer import Optimizer, State
+from kernelgen.genscript.expressions import GRADIENT, WEIGHT, Kind, Rank, Value, convert, lift
+from kernelgen.genscript.optimizer import Optimizer, Setting, State
 
-_LANGUAGE_FILES = (__file__, expressions.__file__, spec.__file__)
+_LANGUAGE = (__name__, expressions.__name__, spec.__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Role:
+    """What a method of a spec is given, and may do."""
+
+    inputs: tuple[Value, ...]
+    reads: Rank  # states up to this rank
+    assigns: bool = False
+
+
+ROLES = {
+    "update": Role((WEIGHT, GRADIENT), Rank.ELEMENT, assigns=True),
+    "gradient": Role((GRADIENT,), Rank.UNIFORM),
+    "read_scale": Role((), Rank.ROW),
+    "sweep": Role((WEIGHT,), Rank.ELEMENT, assigns=True),
+    "sweep_due": Role((), Rank.UNIFORM),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,17 +38,23 @@ class Trace:
 
     result: Value
     assigned: dict[State, Value]
+    largest: dict[Setting, Value]  # each per-table state becomes the maximum of this over the rows
     names: dict[Value, str]  # the user's own, for readable output
 
 
-def trace(optimizer: Optimizer, method: str, *inputs: Value, uses_states: bool = True) -> Trace:
+def trace(optimizer: Optimizer, method: str) -> Trace:
+    role = ROLES[method]
     states = {state.name: state for state in optimizer.states}
+    table_states = {each.name: each for each in optimizer.settings if each.is_state}
     fields: dict[str, Any] = {switch.name: switch.value for switch in optimizer.switches}
     for setting in optimizer.settings:
-        fields[setting.name] = Value("setting", Rank.UNIFORM, setting.kind, payload=setting.name)
-    for state in optimizer.states if uses_states else ():
-        fields[state.name] = Value("state", state.rank, state.kind, payload=state.name)
+        number = Value("setting", Rank.UNIFORM, setting.kind, payload=setting.name)
+        fields[setting.name] = number if setting.is_on else None
+    for state in optimizer.states:
+        if state.rank <= role.reads:
+            fields[state.name] = Value("state", state.rank, state.kind, payload=state.name)
     assigned: dict[State, Value] = {}
+    largest: dict[Setting, Value] = {}
     names: dict[Value, str] = {}
 
     class Traced(optimizer.rule):  # type: ignore[name-defined,misc]
@@ -40,15 +64,21 @@ def trace(optimizer: Optimizer, method: str, *inputs: Value, uses_states: bool =
             raise SpecError(_undeclared(name))
 
         def __setattr__(self, name: str, value: object) -> None:
+            if name in table_states:
+                if method != "sweep":
+                    raise SpecError(f"{name!r} is per table, so only sweep can assign it")
+                largest[table_states[name]], fields[name] = _fit_table(value, name), value
+                return
             if name not in states:
                 fixed = f"{name!r} is a hyper-parameter; only states can be assigned"
                 raise SpecError(fixed if name in fields else _undeclared(name))
-            getattr(self, name)
+            if not role.assigns:
+                raise SpecError(f"{method} cannot assign a state")
             fields[name] = assigned[states[name]] = _fit(lift(value), states[name])
             names.setdefault(fields[name], name)
 
     def collect_names(frame: FrameType, event: str, _: object) -> None:
-        if event == "return" and frame.f_code.co_filename not in _LANGUAGE_FILES:
+        if event == "return" and _is_users(frame):
             for name, value in frame.f_locals.items():
                 if isinstance(value, Value):
                     names.setdefault(value, name)
@@ -59,25 +89,34 @@ def trace(optimizer: Optimizer, method: str, *inputs: Value, uses_states: bool =
     profiler = sys.getprofile()
     sys.setprofile(collect_names)
     try:
-        result = getattr(instance, method)(*inputs)
+        result = getattr(instance, method)(*role.inputs)
         if not isinstance(result, Value | int | float):
             raise SpecError(f"{method} must return a value, got {type(result).__name__}")
+        result = convert(lift(result), Kind.FLOAT)
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [
-            f"{frame.filename}:{frame.lineno}"
-            for frame in frames
-            if frame.filename not in _LANGUAGE_FILES
-        ]
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames if _is_users(frame)]
         place = lines[-1] if lines else f"{code.co_filename}:{code.co_firstlineno}"
         raise SpecError(f"{place}: in {optimizer.name}.{method}: {error}") from None
     finally:
         sys.setprofile(profiler)
-    return Trace(convert(lift(result), Kind.FLOAT), assigned, names)
+    return Trace(result, assigned, largest, names)
+
+
+def _is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") not in _LANGUAGE
 
 
 def _undeclared(name: str) -> str:
     return f"{name!r} is not declared. For a state, add `{name}: spec.PerRow` or `spec.PerElement`"
+
+
+def _fit_table(value: object, name: str) -> Value:
+    if isinstance(value, Value) and value.op == "largest":
+        return value.operands[0]
+    if lift(value).rank is not Rank.UNIFORM:
+        raise SpecError(f"{name!r} holds one number per table. Reduce this value with spec.largest")
+    return convert(lift(value), Kind.FLOAT)
 
 
 def _fit(value: Value, state: State) -> Value:

@@ -29,7 +29,8 @@ def assert_rendered_as(variant, backend, state, dtype):
 def test_states_are_fp32_or_integers_whatever_the_table(declared, weights):
     bags = EmbeddingBags([Table(3, 4, dtype=torch_dtype(weights))])
     allocated = optim.from_spec(declared.rule)(bags).table_state(0)
-    assert allocated.keys() == {state.name for state in declared.states}
+    per_table = {each.name for each in declared.settings if each.is_state}
+    assert allocated.keys() - per_table == {state.name for state in declared.states}
     for state in declared.states:
         expected = torch.int64 if state.kind.value == "int" else torch.float32
         assert allocated[state.name].dtype is expected

@@ -7,9 +7,10 @@ output. When ids are scaled, it is instead the id's position, and `routes[positi
 `winners` holds the position that won each output element. Absent ids get `absent_key`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import ClassVar
 
 from kernelgen.genscript import spec
 from kernelgen.genscript.arguments import Access, Argument, Entry, Record, Scalar, Tensor
@@ -17,7 +18,7 @@ from kernelgen.genscript.backends import CPU, CUDA, HIP
 from kernelgen.genscript.dtypes import BOOL, FP32, FP64, INDICES, INT32, INT64, DType
 from kernelgen.genscript.faults import FAULT_ARGUMENT
 from kernelgen.genscript.optimizer import Optimizer, State, identifier
-from kernelgen.genscript.program import Program, compile_program
+from kernelgen.genscript.program import Program, compile_program, kernels_of
 from kernelgen.genscript.variant import Operator, Selection, Variant
 
 MAX_KEYS = 2**32 - 1
@@ -115,19 +116,50 @@ class Sort(Variant):
 
 
 @dataclass(frozen=True)
-class Update(Variant):
+class SampleGradient(Variant):
     operator = "embedding"
-    template = "update"
+    template = "sample_gradient"
+
+    weights: DType
+    gradient: DType = FP32
+
+    @property
+    def name(self) -> str:
+        return f"sample_gradient_{self.weights}{_from(self.gradient)}"
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        arguments = (
+            Tensor("weights", self.weights, ("weight_count",)),
+            Tensor.of(TABLE, "tables", "table_count"),
+            Tensor("entries", INT64, ("id_count",), doc="as the lookup left them"),
+            Tensor("routes", INT64, ("id_count",)),
+            Tensor("gradient", self.gradient, ("gradient_count",)),
+            Tensor("products", FP32, ("id_count",), Access.MUTATE),
+            FAULT_ARGUMENT,
+            Scalar("widest", doc="of any table"),
+            Scalar("alignment", doc="a power of two that divides every width and output position"),
+        )
+        doc = "For each id of these tables, the dot product of its row with its output's gradient."
+        return (Entry("sample_gradient", doc, arguments),)
+
+
+@dataclass(frozen=True)
+class Traced(Variant):
+    """A kernel that runs methods of a spec. Its template is named after the main one."""
+
+    operator: ClassVar[str] = "embedding"
 
     optimizer: Optimizer
     weights: DType
-    gradient: DType = FP32
-    max_pooled: bool = False
 
     @property
     def name(self) -> str:
         plain = spec.parsed(self.optimizer.rule)
-        parts = ["update", self.optimizer.snake_name]
+        parts = [self.template, self.optimizer.snake_name]
+        for setting, declared_setting in zip(self.optimizer.settings, plain.settings, strict=True):
+            if setting != declared_setting:
+                parts.append(f"{identifier(setting.name)}_{'on' if setting.is_on else 'off'}")
         for switch, default in zip(self.optimizer.switches, plain.switches, strict=True):
             if switch != default:
                 value = getattr(switch.value, "name", "on" if switch.value else "off")
@@ -136,8 +168,7 @@ class Update(Variant):
         for state, declared in zip(self.optimizer.states, plain.states, strict=True):
             if state != declared:
                 parts.append(f"{identifier(state.name)}_{self.dtype_of(state)}")
-        parts += ["max"] * self.max_pooled
-        return "_".join(parts) + ("" if self.gradient is FP32 else f"_from_{self.gradient}")
+        return "_".join(parts)
 
     @property
     def origin(self) -> str:
@@ -146,7 +177,7 @@ class Update(Variant):
 
     @property
     def program(self) -> Program:
-        return compile_program(self.optimizer)
+        return compile_program(self.optimizer, self.template)
 
     @property
     def row_states(self) -> list[State]:
@@ -162,28 +193,36 @@ class Update(Variant):
     def argument_for(self, state: State) -> str:
         return f"{identifier(state.name)}_state"
 
+    def state_arguments(self, states: Sequence[State], access: Access) -> Iterator[Tensor]:
+        for state in states:
+            size = "row_count" if state.is_per_row else "weight_count"
+            yield Tensor(self.argument_for(state), self.dtype_of(state), (size,), access)
+
+    def settings_argument(self, access: Access) -> Tensor:
+        shape = ("module_tables", len(self.optimizer.settings))
+        doc = "the optimizer's numbers, by a table's index"
+        return Tensor("settings", FP64, shape, access, doc=doc)
+
+
+@dataclass(frozen=True)
+class Update(Traced):
+    template = "update"
+
+    gradient: DType = FP32
+    max_pooled: bool = False
+
+    @property
+    def name(self) -> str:
+        return super().name + "_max" * self.max_pooled + _from(self.gradient)
+
     @property
     def entries(self) -> tuple[Entry, ...]:
-        states = (
-            Tensor(
-                self.argument_for(state),
-                self.dtype_of(state),
-                ("row_count" if state.is_per_row else "weight_count",),
-                Access.MUTATE,
-            )
-            for state in self.optimizer.states
-        )
         winners = [Tensor("winners", INT32, ("gradient_count",))] if self.max_pooled else []
         arguments: tuple[Argument, ...] = (
             Tensor("weights", self.weights, ("weight_count",), Access.MUTATE),
-            *states,
+            *self.state_arguments(self.optimizer.states, Access.MUTATE),
             Tensor.of(TABLE, "tables", "table_count"),
-            Tensor(
-                "settings",
-                FP64,
-                ("module_tables", len(self.optimizer.settings)),
-                doc="the optimizer's numbers, by a table's index",
-            ),
+            self.settings_argument(Access.READ),
             Tensor("clock", INT64, (2,), Access.MUTATE, doc="the step count and rounding seed"),
             Tensor("entries", INT64, ("id_count",), doc="sorted"),
             Tensor("routes", INT64, ("id_count",), optional=True),
@@ -202,6 +241,53 @@ class Update(Variant):
         return (Entry("update", doc, arguments, workspace=True),)
 
 
+@dataclass(frozen=True)
+class ReadScale(Traced):
+    template = "read_scale"
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        arguments: tuple[Argument, ...] = (
+            Tensor.of(SEGMENT, "segments", "segment_count"),
+            *self.state_arguments(self.row_states, Access.READ),
+            Tensor("first_rows", INT64, ("module_tables",), doc="in the states; -1 if frozen"),
+            self.settings_argument(Access.READ),
+            Tensor("clock", INT64, (2,), doc="the step count and rounding seed"),
+            Tensor("indices", INDICES, ("id_count",)),
+            Tensor("offsets", INDICES, ("offset_count",)),
+            Tensor("scales", FP32, ("id_count",), Access.MUTATE),
+            Scalar("batch"),
+        )
+        doc = "For each id in range, the factor by which the coming step's lookup reads its row."
+        return (Entry("read_scale", doc, arguments),)
+
+
+@dataclass(frozen=True)
+class Sweep(Traced):
+    template = "sweep"
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        arguments: tuple[Argument, ...] = (
+            Tensor("weights", self.weights, ("weight_count",), Access.MUTATE),
+            *self.state_arguments(self.optimizer.states, Access.MUTATE),
+            Tensor.of(TABLE, "tables", "table_count"),
+            self.settings_argument(Access.MUTATE),
+            Tensor("clock", INT64, (2,), doc="the step count and rounding seed"),
+            Tensor("swept", INT64, ("module_tables",), Access.MUTATE, doc="for which step, last"),
+            Tensor("row_ids", INT64, ("row_count",), optional=True, doc="if rows are cached"),
+            FAULT_ARGUMENT,
+            Scalar("row_count"),
+            Scalar("stochastic", BOOL, doc="whether 16-bit results are rounded at random"),
+        )
+        doc = "Visit every row of each table whose sweep is due before the coming step, once."
+        return (Entry("sweep", doc, arguments, workspace=True),)
+
+
+def _from(gradient: DType) -> str:
+    return "" if gradient is FP32 else f"_from_{gradient}"
+
+
 @spec.optimizer
 class Accumulate:
     """Run over a buffer of zeros, this leaves an ordinary dense gradient in it."""
@@ -214,12 +300,17 @@ def variants(selection: Selection) -> Iterator[Variant]:
     yield Sort()
     for dtype in selection.weights_dtypes:
         yield Lookup(dtype)
+        yield SampleGradient(dtype)
         for optimizer in (*selection.optimizers, spec.parsed(Accumulate)):
-            yield Update(optimizer, dtype)
+            for kind in (Update, ReadScale, Sweep):
+                if kind.template in kernels_of(optimizer):
+                    yield kind(optimizer, dtype)
 
 
 def is_prebuilt(variant: Variant) -> bool:
-    if not isinstance(variant, Update):
+    if isinstance(variant, SampleGradient):
+        return variant.weights is FP32
+    if not isinstance(variant, Traced):
         return True
     common = ("SGD", "Adagrad", "Adam", "Accumulate") if variant.weights is FP32 else ()
     return variant.optimizer.name in ("RowwiseAdagrad", *common)

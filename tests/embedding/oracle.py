@@ -2,6 +2,10 @@
 
 import torch
 
+from tests.embedding.rules import RULES as RULES
+from tests.embedding.rules import adagrad as adagrad
+from tests.embedding.rules import rowwise_adagrad as rowwise_adagrad
+
 
 def random_batch(bags, batch, max_length, dtype=torch.int64):
     """Ids drawn towards the low rows, so that many repeat. Some bags are empty."""
@@ -41,30 +45,6 @@ def _pool(rows, pooling):
     return rows.sum(0, keepdim=True) / (max(len(rows), 1) if pooling == "mean" else 1)
 
 
-def sgd(w, g, state, t, lr=0.01):
-    return w - lr * g
-
-
-def adagrad(w, g, state, t, lr=0.01, eps=1e-8):
-    state["momentum1"] = state["momentum1"] + g**2
-    return w - lr * g / (state["momentum1"].sqrt() + eps)
-
-
-def rowwise_adagrad(w, g, state, t, lr=0.01, eps=1e-8):
-    state["momentum1"] = state["momentum1"] + (g**2).mean(1)
-    return w - lr * g / (state["momentum1"].sqrt()[:, None] + eps)
-
-
-def adam(w, g, state, t, lr=0.01, eps=1e-8, beta1=0.9, beta2=0.999, weight_decay=0.0):
-    state["momentum1"] = beta1 * state["momentum1"] + (1 - beta1) * g
-    state["momentum2"] = beta2 * state["momentum2"] + (1 - beta2) * g**2
-    first, second = state["momentum1"] / (1 - beta1**t), state["momentum2"] / (1 - beta2**t)
-    return w - lr * (first / (second.sqrt() + eps) + weight_decay * w)
-
-
-RULES = {"SGD": sgd, "Adagrad": adagrad, "RowwiseAdagrad": rowwise_adagrad, "Adam": adam}
-
-
 def as_float64(tensor):
     return tensor.detach().to("cpu", torch.float64, copy=True)
 
@@ -75,29 +55,51 @@ def assert_stored_as(actual, expected, tolerance=2e-5):
     torch.testing.assert_close(as_float64(actual), expected, rtol=unit + tolerance, atol=tolerance)
 
 
-def check_step(bags, optimizer, rule, step, batches, tolerance=2e-5, **settings):
+def check_step(
+    bags,
+    optimizer,
+    rule,
+    step,
+    batches,
+    tolerance=2e-5,
+    max_gradient=None,
+    per_table=(),
+    **settings,
+):
     """Train on `batches`, and compare outputs, weights and states with one step of `rule`."""
-    weights = [as_float64(table).requires_grad_() for table in bags.weights]
+    stored = [as_float64(table) for table in bags.weights]
     states = [
         {name: as_float64(values) for name, values in optimizer.table_state(index).items()}
-        for index in range(len(weights))
+        for index in range(len(stored))
     ]
-    touched = [torch.zeros(len(table), dtype=torch.bool) for table in weights]
+    numbers = [settings | dict(per_table).get(index, {}) for index in range(len(stored))]
+    read = []
+    for table, state, own in zip(stored, states, numbers, strict=True):
+        if hasattr(rule, "sweep"):
+            rule.sweep(table, state, step, **own)
+        scale = rule.read_scale(state, step, **own)[:, None] if hasattr(rule, "read_scale") else 1
+        read.append((table * scale).requires_grad_())
+
+    touched = [torch.zeros(len(table), dtype=torch.bool) for table in stored]
     for batch in batches:
         output = bags(*batch)
-        expected, rows = lookup(bags, weights, *batch)
+        expected, rows = lookup(bags, read, *batch)
         assert_stored_as(output, expected.detach(), tolerance)
         gradient = torch.randn(output.shape).to(output.dtype)
         output.backward(gradient.to(output.device))
-        expected.backward(gradient.double())
+        limit = max_gradient or torch.inf
+        expected.backward(gradient.double().clamp(-limit, limit))
         touched = [old | new for old, new in zip(touched, rows, strict=True)]
     optimizer.step()
     optimizer.zero_grad()
-    for index, (table, state, rows) in enumerate(zip(weights, states, touched, strict=True)):
-        expected, part = table.detach().clone(), {name: each[rows] for name, each in state.items()}
-        expected[rows] = rule(expected[rows], table.grad[rows], part, step, **settings)
-        assert_stored_as(bags.weights[index], expected, tolerance)
-        assert torch.equal(as_float64(bags.weights[index])[~rows], expected[~rows])
+
+    for index, (table, state, rows) in enumerate(zip(stored, states, touched, strict=True)):
+        part = {name: each[rows] if each.ndim else each for name, each in state.items()}
+        table[rows] = rule(table[rows], read[index].grad[rows], part, step, **numbers[index])
+        assert_stored_as(bags.weights[index], table, tolerance)
+        if not hasattr(rule, "sweep"):
+            assert torch.equal(as_float64(bags.weights[index])[~rows], table[~rows])
         for name, actual in optimizer.table_state(index).items():
-            state[name][rows] = part[name]
+            if actual.ndim:
+                state[name][rows] = part[name]
             assert_stored_as(actual, state[name], tolerance)

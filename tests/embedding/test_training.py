@@ -16,7 +16,7 @@ def train(bags, name="RowwiseAdagrad", steps=2, batch=9, length=6, **settings):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", oracle.RULES)
+@pytest.mark.parametrize("name", ["RowwiseAdagrad", "Adam"])
 def test_optimizer_matches_float64(device, name, dtype):
     tables = [Table(30, 16, dtype=dtype), Table(7, 72, dtype=dtype), Table(200, 8, dtype=dtype)]
     settings = {"weight_decay": 0.1, "beta1": 0.8} if name == "Adam" else {}

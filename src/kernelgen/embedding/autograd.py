@@ -1,4 +1,4 @@
-"""The two ways that a lookup joins the autograd graph."""
+"""The ways that a lookup joins the autograd graph."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +8,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from kernelgen.embedding.batch import Batch, Trail
-from kernelgen.embedding.lookup import Lookups
-from kernelgen.embedding.update import Updates
-from kernelgen.genscript import spec
-from kernelgen.genscript.operators.embedding import Accumulate
-from kernelgen.runtime.memory import allocate
+from kernelgen.embedding.gradients import Gradients
 
 Result = tuple[Tensor, Trail]
+TableGradients = Callable[[Batch, tuple[int, ...]], list[Tensor]]
 
 
 class RecordGradient(torch.autograd.Function):
@@ -34,31 +31,37 @@ class RecordGradient(torch.autograd.Function):
         return None, None, None
 
 
-class DenseGradient(torch.autograd.Function):
-    """Gives each table an ordinary gradient."""
+class TableGradient(torch.autograd.Function):
+    """Gives an ordinary gradient to each table that requires one."""
 
     @staticmethod
-    def forward(ctx: Any, result: Result, updates: Updates, *tables: Tensor) -> Tensor:
+    def forward(ctx: Any, result: Result, compute: TableGradients, *tables: Tensor) -> Tensor:
         output, ctx.trail = result
-        ctx.updates = updates
+        ctx.compute = compute
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        layout, device = ctx.updates.lookups.layout, gradient.device
-        sums = [
-            allocate((each.weight_count,), each.dtype, device).zero_() for each in layout.groups
-        ]
-        ctx.updates.run(
-            Batch.of(ctx.trail, gradient),
-            [[flat] for flat in sums],
-            settings=torch.empty(len(layout.tables), 0, dtype=torch.float64, device=device),
-            clock=torch.zeros(2, dtype=torch.int64, device=device),
-        )
-        places = map(layout.locate, range(len(layout.tables)))
-        return None, None, *(place.elements(sums[group]) for group, place in places)
+        needed = ctx.needs_input_grad[2:]
+        wanted = tuple(index for index, is_needed in enumerate(needed) if is_needed)
+        found = iter(ctx.compute(Batch.of(ctx.trail, gradient), wanted))
+        return None, None, *(next(found) if is_needed else None for is_needed in needed)
 
 
-def gradient_updates(lookups: Lookups) -> Updates:
-    return Updates(lookups, spec.parsed(Accumulate), range(len(lookups.layout.tables)))
+class SampleWeightGradient(torch.autograd.Function):
+    """A node of its own after the tables', so it runs before their update, and can run alone."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, output: Tensor, sample_weights: Tensor, trail: Trail, gradients: Gradients
+    ) -> Tensor:
+        ctx.trail, ctx.gradients = trail, gradients
+        ctx.mark_dirty(output)  # or it would come back as a view that cannot be changed in place
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gradient = gradient.contiguous()  # once, for both nodes
+        return gradient, ctx.gradients.of_sample_weights(ctx.trail, gradient), None, None

@@ -1,20 +1,25 @@
 """The embedding module."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from kernelgen.embedding.autograd import DenseGradient, RecordGradient, gradient_updates
+from kernelgen.embedding import conversion, exported, tracing
+from kernelgen.embedding.autograd import RecordGradient, SampleWeightGradient, TableGradient
+from kernelgen.embedding.batch import Trail
+from kernelgen.embedding.checkpoint import check_tables
+from kernelgen.embedding.gradients import Gradients
 from kernelgen.embedding.layout import Layout
 from kernelgen.embedding.lookup import Lookups
+from kernelgen.embedding.parameters import gather_into, storage_for
+from kernelgen.embedding.stand_ins import ZeroGradListener
 from kernelgen.embedding.table import Table, check_float_type, whole_number
-from kernelgen.runtime.memory import allocate
-
-if TYPE_CHECKING:
-    from kernelgen.embedding.fused import FusedOptimizer
+from kernelgen.embedding.trainer import Trainer, refuse_replication
+from kernelgen.embedding.variable_batch import BatchSizes
 
 
 class EmbeddingBags(nn.Module):
@@ -26,6 +31,7 @@ class EmbeddingBags(nn.Module):
         feature_tables: for each feature, its table's index or name. By default, one each.
         output_dtype: the type of the result.
         bad_ids: "raise", or "skip" to treat ids out of range as absent, and count them.
+        sparse: without a fused optimizer, give the tables sparse gradients.
     """
 
     def __init__(
@@ -37,6 +43,7 @@ class EmbeddingBags(nn.Module):
         feature_tables: Sequence[int | str] | None = None,
         output_dtype: torch.dtype = torch.float32,
         bad_ids: str = "raise",
+        sparse: bool = False,
     ) -> None:
         super().__init__()
         self.tables = _named(tables)
@@ -44,6 +51,7 @@ class EmbeddingBags(nn.Module):
         self.bad_ids = _choice("bad_ids", bad_ids, ("raise", "skip"))
         check_float_type("output_dtype", output_dtype)
         self.output_dtype = output_dtype
+        self.sparse = sparse
         features = range(len(self.tables)) if feature_tables is None else feature_tables
         self.feature_tables = tuple(map(self.table_index, features))
         if unused := set(range(len(self.tables))) - set(self.feature_tables):
@@ -52,9 +60,29 @@ class EmbeddingBags(nn.Module):
             raise ValueError(f'pooling="none" needs tables of one dim, got {sorted(dims)}')
 
         self.weight = nn.Module()  # a parameter for each table, by name
-        self._optimizer: FusedOptimizer | None = None
+        self._trainer: Trainer | None = None
+        self._handle = tracing.register(self)
         self._allocate(torch.empty(0, device=device).device)
         self.reset_parameters()
+        self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def from_modules(
+        cls,
+        modules: Iterable[conversion.Source] | Mapping[str, conversion.Source],
+        **options: Any,
+    ) -> Self:
+        """A table for each `nn.EmbeddingBag` or `nn.Embedding`, with a copy of its weights.
+
+        The keys of a mapping name the tables. `options` go to the constructor.
+        """
+        sources = conversion.by_name(modules)
+        options = conversion.shared_options(sources, options)
+        device = options.pop("device")
+        bags = cls(conversion.tables_of(sources), device="meta", **options).to_empty(device=device)
+        for parameter, source in zip(bags._table_parameters(), sources.values(), strict=True):
+            parameter.requires_grad_(source.weight.requires_grad).detach().copy_(source.weight.data)
+        return bags
 
     def reset_parameters(self) -> None:
         """Draw the weights from N(0, 1), as `nn.EmbeddingBag` does."""
@@ -84,52 +112,87 @@ class EmbeddingBags(nn.Module):
         raise ValueError(f"there is no table {table!r} among {[each.name for each in self.tables]}")
 
     def forward(
-        self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        *,
+        batch_sizes: BatchSizes | None = None,
     ) -> Tensor:
         """With F features and B samples, bag (f, b) is `indices[offsets[f*B+b]:offsets[f*B+b+1]]`.
 
         Returns [B, sum of the features' dims], or [len(indices), dim] without pooling.
+
+        `batch_sizes[f][r]` is the number of feature f's bags that come from rank r. The pooled
+        output is then flat: a [batch_sizes[f][r], dim] block for each rank, then each feature.
         """
         if not (isinstance(indices, Tensor) and isinstance(offsets, Tensor)):
             kinds = f"{type(indices).__name__} and {type(offsets).__name__}"
             raise TypeError(f"indices and offsets must be tensors, got {kinds}")
+        trains = weighs = torch.is_grad_enabled()
         if per_sample_weights is not None:
             per_sample_weights = self._checked_sample_weights(per_sample_weights)
-        lookups = self._ready_lookups()
-        optimizer = self._optimizer
-        training = torch.is_grad_enabled() and (
-            optimizer is not None or any(each.requires_grad for each in self._table_parameters())
+        if is_compiling():
+            return tracing.forward(self, indices, offsets, per_sample_weights, batch_sizes)
+        trains = trains and self._has_trained_table()
+        weighs = weighs and per_sample_weights is not None and per_sample_weights.requires_grad
+        output, trail = self._look_up(
+            indices, offsets, per_sample_weights, batch_sizes, trains, trains or weighs
         )
-        output, trail = lookups.run(
-            indices.contiguous(),
-            offsets.contiguous(),
-            per_sample_weights,
-            self.output_dtype,
-            training,
-        )
-        if output.is_cpu and lookups.monitor.mailbox.value:
-            self.check()
         if trail is None:
             return output
-        if optimizer is not None:
-            return _apply(RecordGradient, optimizer.anchor, (output, trail), optimizer.record)
-        return _apply(DenseGradient, (output, trail), self._gradients, *self._table_parameters())
+        if trains and (trainer := self._trainer) is not None:
+            output = _apply(RecordGradient, trainer.anchor, (output, trail), trainer.record)
+        elif trains:
+            compute = self._gradients.sparse if self.sparse else self._gradients.dense
+            output = _apply(TableGradient, (output, trail), compute, *self._table_parameters())
+        if weighs:
+            return _apply(SampleWeightGradient, output, per_sample_weights, trail, self._gradients)
+        return output
 
     def check(self) -> None:
         """Wait for the device, and raise if a kernel found a bad id or offset."""
-        if self.device.type != "meta" and (fault := self._lookups.monitor.take()):
-            if self._optimizer is not None:
-                self._optimizer.reject(range(fault.call, self._lookups.calls + 1))
-            raise self._lookups.describe(fault)
+        self._lookups.check()
 
     def extra_repr(self) -> str:
         return f"{len(self.tables)} tables, pooling={self.pooling!r}"
 
+    def _look_up(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        sample_weights: Tensor | None,
+        batch_sizes: BatchSizes | None,
+        trains: bool,
+        leave_trail: bool,
+    ) -> tuple[Tensor, Trail | None]:
+        """All of a forward pass but autograd. Compiled graphs call this too."""
+        lookups, trainer, reader = self._ready_lookups(), self._trainer, None
+        if trainer is not None:
+            if trains:
+                refuse_replication(self)
+            if trainer.has_hooks and self.training:
+                reader = trainer.before_lookup(trains)
+        return lookups.run(
+            indices.contiguous(),
+            offsets.contiguous(),
+            sample_weights,
+            self.output_dtype,
+            leave_trail,
+            batch_sizes,
+            reader,
+        )
+
+    def _has_trained_table(self) -> bool:
+        if self._trainer is not None:
+            return self._trainer.has_trained_table
+        return any(parameter.requires_grad for parameter in self._table_parameters())
+
     def _checked_sample_weights(self, weights: Tensor) -> Tensor:
         if self.pooling == "max":
             raise ValueError('per_sample_weights cannot be used with pooling="max"')
-        if weights.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError("per_sample_weights cannot require a gradient")
+        if not isinstance(weights, Tensor):
+            raise TypeError(f"per_sample_weights must be a tensor, got {type(weights).__name__}")
         return weights.float().contiguous()
 
     def _ready_lookups(self) -> Lookups:
@@ -143,30 +206,37 @@ class EmbeddingBags(nn.Module):
     def _table_parameters(self) -> list[nn.Parameter]:
         return list(self.weight._parameters.values())  # type: ignore[arg-type]
 
-    def _allocate(self, device: torch.device) -> None:
-        """Point the parameters, keeping their values, into new flat tensors."""
-        layout = Layout(self.tables, self.feature_tables)
-        storage = [allocate((each.weight_count,), each.dtype, device) for each in layout.groups]
-        self._lookups = Lookups(layout, storage, self.pooling, self.bad_ids == "skip")
-        self._gradients = gradient_updates(self._lookups)
-        self._gather()
+    def _attach(self, trainer: Trainer) -> None:
+        if self._trainer is not None:
+            self._trainer.discard()
+        self._trainer = trainer
+        trainer.claim(self._table_parameters())
+        self._listen_for_zero_grad(trainer)
 
+    def _listen_for_zero_grad(self, trainer: Trainer) -> None:
+        listener = ZeroGradListener(torch.empty(0, device=self.device), requires_grad=False)
+        listener.notify = trainer.discard
+        self.register_parameter("_zero_grad_listener", listener)
+
+    @torch.inference_mode(False)
+    def _allocate(self, device: torch.device) -> None:
+        """Point the parameters, keeping their values, into flat tensors on `device`."""
+        layout = Layout(self.tables, self.feature_tables)
+        storage = storage_for(layout, self._table_parameters(), device)
+        self._lookups = Lookups(layout, storage, self.pooling, self.bad_ids == "skip")
+        self._gradients = Gradients(self._lookups)
+        self._description = exported.describe(self)
+        self._gather()
+        if self._trainer is not None:
+            self._trainer.follow(self._lookups)
+            self._listen_for_zero_grad(self._trainer)
+
+    @torch.inference_mode(False)
     def _gather(self) -> None:
-        """Make each parameter a view of its place in the flat tensors."""
-        parameters = self.weight._parameters
-        for index, table in enumerate(self.tables):
-            group, place = self._lookups.layout.locate(index)
-            view, name = place.elements(self._lookups.storage[group]), str(table.name)
-            old = parameters.get(name)
-            if old is not None and old.shape != view.shape:
-                raise ValueError(f"table {name!r} is {list(view.shape)}, got {list(old.shape)}")
-            if old is not None and not old.is_meta and old.data_ptr() != view.data_ptr():
-                view.copy_(old.detach())
-            if old is None or old.is_meta != view.is_meta:
-                parameters[name] = nn.Parameter(view, old is None or old.requires_grad)
-            else:
-                old.data = view
+        gather_into(self._lookups.layout, self._lookups.storage, self.weight._parameters)
         self._addresses = [parameter.data_ptr() for parameter in self._table_parameters()]
+        if self._trainer is not None:
+            self._trainer.claim(self._table_parameters())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serves `.to()` and its kin. `fn` is shown empty tensors, to learn where tables go."""
@@ -183,14 +253,13 @@ class EmbeddingBags(nn.Module):
         for parameter in self._table_parameters():
             if parameter.grad is not None:
                 parameter.grad = fn(parameter.grad)
-        if self._optimizer is not None:
-            self._optimizer.follow_tables()
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self.check()  # the tables are saved by `self.weight`, and the listener is not saved
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        check_tables(self.tables, state_dict, f"{prefix}weight.")
         listeners, self._parameters = self._parameters, {}
         try:
             super()._load_from_state_dict(state_dict, prefix, *arguments)
@@ -200,19 +269,26 @@ class EmbeddingBags(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the weights, and ordinary gradients."""
         self.check()
-        rebuilt = ("_lookups", "_gradients", "_addresses")
+        rebuilt = ("_lookups", "_gradients", "_addresses", "_handle")
         state = {name: value for name, value in vars(self).items() if name not in rebuilt}
-        if self._optimizer is not None:
-            state["_trained"] = self._optimizer.trained
-        return state | {"_optimizer": None, "_parameters": {}}
+        return state | {"_trainer": None, "_parameters": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        trained = state.pop("_trained", ())
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        parameters = self._table_parameters()
-        for index in trained:
-            parameters[index].requires_grad_()
-        self._allocate(parameters[0].device)
+        self._handle = tracing.register(self)
+        self._allocate(self._table_parameters()[0].device)
+
+
+def _after_loading(bags: EmbeddingBags, _: object) -> None:
+    """With `assign=True` the parameters are new, and say where the tables now belong."""
+    parameters = bags._table_parameters()
+    tables = tuple(replace(t, dtype=p.dtype) for t, p in zip(bags.tables, parameters, strict=True))
+    device = next((each.device for each in parameters if not each.is_meta), bags.device)
+    if (tables, device) == (bags.tables, bags.device):
+        bags._gather()
+    else:
+        bags.tables = tables
+        bags._allocate(device)
 
 
 def _apply(function: type[torch.autograd.Function], *arguments: object) -> Tensor:

@@ -19,6 +19,7 @@ class Trail:
     entries: Tensor
     routes: Tensor | None
     winners: Tensor | None
+    read_scales: Tensor | None = None  # by which a spec's `read_scale` multiplied each row
 
 
 @dataclass(slots=True)
@@ -33,6 +34,18 @@ class Batch:
     def of(cls, trail: Trail, gradient: Tensor) -> "Batch":
         flat = gradient.detach().contiguous().view(-1)
         return cls(trail, flat, flat._version)
+
+    @property
+    def nbytes(self) -> int:
+        trail = self.trail
+        tensors = (self.gradient, trail.entries, trail.routes, trail.winners, trail.read_scales)
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+    def to(self, device: torch.device) -> "Batch":
+        """For the tables after a move, whose calls are counted afresh from 1."""
+        entries, rest = self.trail.entries, (self.trail.routes, self.trail.winners)
+        routes, winners = (None if tensor is None else tensor.to(device) for tensor in rest)
+        return Batch.of(Trail(0, entries.to(device), routes, winners), self.gradient.to(device))
 
 
 def merge(batches: list[Batch]) -> Batch:
@@ -78,6 +91,24 @@ def _with_routes(trail: Trail) -> tuple[Tensor, Tensor]:
     starts = trail.entries & _LOW_WORD
     positions = torch.arange(len(starts), device=starts.device)
     return trail.entries - starts + positions, starts << 32 | _UNIT_SCALE
+
+
+def keys_of(entries: Tensor) -> Tensor:
+    return entries >> 32 & _LOW_WORD
+
+
+def with_keys(entries: Tensor, keys: Tensor) -> Tensor:
+    return keys << 32 | entries & _LOW_WORD
+
+
+def bag_shares(trail: Trail, absent_key: int) -> Tensor:
+    """For each id, 1 over the number of ids present in its bag."""
+    assert trail.routes is not None
+    starts = keys_of(trail.routes)
+    bags = (starts != starts.roll(1)).cumsum(0)
+    present = (keys_of(trail.entries) != absent_key).long()
+    sizes = bags.new_zeros(len(bags) + 1).scatter_add_(0, bags, present)
+    return sizes[bags].clamp_(min=1).float().reciprocal_()
 
 
 def check_size(ids: int, outputs: int) -> None:

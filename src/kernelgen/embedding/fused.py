@@ -1,6 +1,7 @@
 """The `torch.optim.Optimizer` that any spec becomes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -8,16 +9,13 @@ from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from kernelgen.embedding.bags import EmbeddingBags
-from kernelgen.embedding.batch import Batch, merge
-from kernelgen.embedding.layout import Group
+from kernelgen.embedding.checkpoint import FORMAT, check_optimizer
+from kernelgen.embedding.parameters import is_trained
 from kernelgen.embedding.settings import ParamGroup
-from kernelgen.embedding.stand_ins import Carrier, ZeroGradListener
-from kernelgen.embedding.update import Updates
-from kernelgen.genscript.dtypes import DType
-from kernelgen.genscript.optimizer import Optimizer, State
-from kernelgen.genscript.program import compile_program
-from kernelgen.runtime.loader import torch_dtype
-from kernelgen.runtime.memory import allocate
+from kernelgen.embedding.table import whole_number
+from kernelgen.embedding.trainer import Trainer
+from kernelgen.genscript import spec
+from kernelgen.genscript.optimizer import Optimizer
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -29,6 +27,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         stochastic_rounding: round fp16 and bf16 results at random, so that small steps add up.
         seed: of that rounding. By default it is drawn from torch's generator.
         state_dtypes: a type for some states, by name, in place of the derived one.
+        per_table: for some tables, by index or name, numbers of their own. Each gets a param group.
+        max_batches: how many may wait for a step. By default 1,024, or a quarter of the memory.
         fields: the spec's own fields, such as `lr`.
     """
 
@@ -43,111 +43,57 @@ class FusedOptimizer(torch.optim.Optimizer):
         stochastic_rounding: bool = True,
         seed: int | None = None,
         state_dtypes: Mapping[str, torch.dtype | str] | None = None,
+        per_table: Mapping[int | str, Mapping[str, Any]] | None = None,
+        max_batches: int | None = None,
         **fields: Any,
     ) -> None:
         if not isinstance(bags, EmbeddingBags):
             raise TypeError(f"a fused optimizer takes an EmbeddingBags, got {type(bags).__name__}")
-        defaults = self._settings_from(fields if lr is None else {"lr": lr, **fields})
-        self.rule = self.declared.configured(fields, state_dtypes or {})
-        compile_program(self.rule)  # so that a faulty spec is reported now
+        if max_batches is not None and whole_number("max_batches", max_batches) < 1:
+            raise ValueError(f"max_batches must be at least 1, got {max_batches}")
         self.bags = bags
-        self.in_backward = in_backward
-        self.stochastic_rounding = stochastic_rounding
-        self.trained = _trained_tables(bags)
-        self.anchor = torch.empty(0, device="cpu", requires_grad=True)
-        self._batches: list[Batch] = []
-        self._rejected: list[range] = []
-        self._carrier = Carrier(torch.zeros(1, device="cpu"))
-        self._carrier.gradients = lambda: [batch.gradient for batch in self._batches]
-        super().__init__([self._carrier], defaults)
+        defaults = self._numbers_from(fields if lr is None else {"lr": lr, **fields})
+        rule = self.declared.configured(fields | defaults, state_dtypes or {})
+        groups = self._checked_groups(rule, self._split(defaults, per_table or {}))
+        parameters = enumerate(bags._table_parameters())
+        self._trainer = Trainer(
+            bags._ready_lookups(),
+            rule,
+            frozenset(index for index, parameter in parameters if is_trained(parameter)),
+            _as_seed(seed),
+            in_backward,
+            stochastic_rounding,
+            max_batches,
+        )
+        super().__init__([self._trainer.carrier], defaults)
+        self._configure(rule, groups)
+        bags._attach(self._trainer)
 
-        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-        self._clock = torch.tensor([0, seed], device="cpu")
-        self._states: list[dict[str, Tensor]] = []
-        self.follow_tables()
-        self._attach()
+    @property
+    def rule(self) -> Optimizer:
+        """The spec, with its switches and its states' types as they were chosen."""
+        return self._trainer.rule
 
-    def _settings_from(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        declared = self.declared
-        names = [each.name for each in declared.settings] + [
-            each.name for each in declared.switches
-        ]
-        if unknown := [name for name in fields if name not in names]:
-            raise TypeError(
-                f"{declared.name} has no option {unknown[0]!r}; it has {', '.join(names)}"
-            )
-        values = {each.name: fields.get(each.name, each.default) for each in declared.settings}
-        if missing := [name for name, value in values.items() if value is None]:
-            raise TypeError(f"{declared.name} needs a value for {missing[0]!r}")
-        return values
+    @property
+    def step_count(self) -> int:
+        """The number of updates so far. Reading it waits for the device."""
+        return int(self._trainer.states.clock[0])
+
+    @step_count.setter
+    def step_count(self, count: int) -> None:
+        self._trainer.states.clock[0] = whole_number("step_count", count)
+
+    def table_state(self, table: int | str) -> dict[str, Tensor]:
+        """A writable view of each state of a table, given its index or name."""
+        return dict(self._trainer.states.by_table[self.bags.table_index(table)])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
             raise TypeError("a fused optimizer trains its tables only; use another for the rest")
-        self.param_groups.append(self.defaults | param_group)
-
-    def _attach(self) -> None:
-        for parameter in self.bags._table_parameters():
-            parameter.requires_grad_(False).grad = None
-        listener = ZeroGradListener(torch.empty(0, device=self.bags.device), requires_grad=False)
-        listener.notify = self.zero_grad
-        self.bags.register_parameter("_zero_grad_listener", listener)
-        self.bags._optimizer = self
-
-    def follow_tables(self) -> None:
-        """Lay the states and settings out beside the tables, keeping their values."""
-        lookups, rule, device = self.bags._lookups, self.rule, self.bags.device
-        tables = list(range(len(self.bags.tables)))
-        self._settings = torch.zeros(
-            len(tables), len(rule.settings), dtype=torch.float64, device=device
-        )
-        self.param_groups[:] = [
-            ParamGroup(group, rule.settings, self._settings, tables) for group in self.param_groups
-        ]
-        self._clock = self._clock.to(device)
-        flats = [
-            [_zeros(state, group, device) for state in rule.states]
-            for group in lookups.layout.groups
-        ]
-        earlier, self._states = self._states, []
-        for group, place in map(lookups.layout.locate, tables):
-            views = {
-                state.name: place.rows(flat) if state.is_per_row else place.elements(flat)
-                for state, flat in zip(rule.states, flats[group], strict=True)
-            }
-            for name, values in earlier[place.index].items() if earlier else ():
-                views[name].copy_(values)
-            self._states.append(views)
-        self._operands = [[w, *states] for w, states in zip(lookups.storage, flats, strict=True)]
-        self._updates = Updates(lookups, rule, self.trained)
-
-    def table_state(self, table: int | str) -> dict[str, Tensor]:
-        """A writable view of each state of a table, given its index or name."""
-        return dict(self._states[self.bags.table_index(table)])
-
-    @property
-    def step_count(self) -> int:
-        """The number of updates so far. Waits for the device."""
-        return int(self._clock[0])
-
-    def record(self, batch: Batch) -> None:
-        """Called by backward."""
-        if any(batch.trail.call in calls for calls in self._rejected):
-            return
-        self._batches.append(batch)
-        self._carrier.factor = None
-        if self.in_backward:
-            self._update()
-
-    def reject(self, calls: range) -> None:
-        """Drop these forward calls, made while the device held a fault."""
-        self._rejected = [*self._rejected[-15:], calls]
-        self._batches = [batch for batch in self._batches if batch.trail.call not in calls]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the batches recorded since the last step."""
-        self._batches = []
-        self._carrier.factor = None
+        self._trainer.discard()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each row once, with the sum of its gradients since the last step."""
@@ -163,63 +109,153 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update()
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(self._update)()  # type: ignore[no-untyped-call]
+        else:
+            self._update()
         return loss
 
     def _update(self) -> None:
-        if self.bags._optimizer is not self:
+        if self.bags._trainer is not self._trainer:
             raise RuntimeError("another optimizer has been attached to these tables since this one")
         self.bags._ready_lookups()
-        if not self._batches:
-            return
-        for group in self.param_groups:
-            group.copy_tensors()  # type: ignore[attr-defined]
-        self._updates.run(
-            merge(self._batches),
-            self._operands,
-            self._settings,
-            self._clock,
-            self._carrier.factor,
-            self.stochastic_rounding,
-        )
-        self.zero_grad()
+        self._trainer.update()
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """`GradScaler.step` asks this first."""
+        if self._trainer.in_backward:
+            raise RuntimeError(
+                "GradScaler cannot unscale or skip an update that backward has already made. "
+                "Leave in_backward off"
+            )
+        return False
 
     def state_dict(self) -> dict[str, Any]:
-        self.bags.check()
-        step, seed = self._clock.tolist()
-        names = (table.name for table in self.bags.tables)
-        return {
-            "state": dict(zip(names, map(dict, self._states), strict=True)),
-            "param_groups": [{**group, "params": []} for group in self.param_groups],
-            "step": step,
-            "seed": seed,
-        }
+        """States are listed by table name, and are views, as in torch's own optimizers."""
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        saved = self._checkpoint()
+        for after in self._optimizer_state_dict_post_hooks.values():
+            saved = after(self, saved) or saved
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        def shapes(states: Mapping[str, Mapping[str, Tensor]]) -> set[tuple[object, ...]]:
-            return {(t, n, tuple(v.shape)) for t, own in states.items() for n, v in own.items()}
+        """Take over a checkpoint's states and hyper-parameters: all of them, or none."""
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, dict(state_dict)) or state_dict
+        own, states = self._checkpoint()["state"], self._trainer.states
+        check_optimizer(self.rule.name, own, state_dict)
+        saved_groups = state_dict["param_groups"]
+        rule = self.rule.configured(saved_groups[0] | state_dict["switches"], {})
+        groups = self._checked_groups(rule, saved_groups)
+        clock = torch.tensor([state_dict["step"], state_dict["seed"]], device="cpu")
+        swept = torch.tensor([state_dict["swept"][table] for table in own], device="cpu")
 
-        own = self.state_dict()["state"]
-        if mismatched := shapes(own) ^ shapes(state_dict["state"]):
-            raise ValueError(
-                f"these states are in only one of optimizer and checkpoint: {mismatched}"
-            )
-        for table, states in own.items():
-            for name, values in states.items():
-                values.copy_(state_dict["state"][table][name])
-        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            group.update({**saved, "params": group["params"]})
-        self._clock.copy_(torch.tensor([state_dict["step"], state_dict["seed"]]))
+        for table, views in own.items():
+            for name, view in views.items():
+                view.copy_(state_dict["state"][table][name])
+        states.clock.copy_(clock)
+        states.swept.copy_(swept)
+        self._trainer.stochastic_rounding = bool(state_dict["stochastic_rounding"])
+        for group, old in zip(groups, self._trainer.groups, strict=False):
+            group.keep_tensors_of(old)
+        self._configure(rule, groups)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy trains a copy of the module. Batches that wait for a step are left behind."""
+        if self.bags._trainer is not self._trainer:
+            raise RuntimeError("an optimizer that has been replaced cannot be copied")
+        saved = self._checkpoint()
+        for views in saved["state"].values():  # `pickle` would write all the tables behind each
+            views.update({name: view.clone() for name, view in views.items()})
+        overridden = set(self.rule.states) - set(self.declared.states)
+        options = self.defaults | {
+            "in_backward": self._trainer.in_backward,
+            "max_batches": self._trainer.max_batches,
+            "seed": saved["seed"],
+            "state_dtypes": {state.name: str(state.declared_dtype) for state in overridden},
+        }
+        return _rebuild, (self.declared.rule, self.bags, options, saved)
+
+    def _checkpoint(self) -> dict[str, Any]:
+        self.bags.check()
+        states, names = self._trainer.states, [table.name for table in self.bags.tables]
+        step, seed = states.clock.tolist()
+        return {
+            "format": FORMAT,
+            "optimizer": self.rule.name,
+            "switches": {s.name: getattr(s.value, "name", s.value) for s in self.rule.switches},
+            "stochastic_rounding": self._trainer.stochastic_rounding,
+            "param_groups": [group.plain() for group in self._trainer.groups],
+            "state": dict(zip(names, map(dict, states.by_table), strict=True)),
+            "step": step,
+            "seed": seed,
+            "swept": dict(zip(names, states.swept.tolist(), strict=True)),
+        }
+
+    def _numbers_from(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        settings = self.declared.hyper_parameters
+        self._check_names(fields)
+        values = {each.name: fields.get(each.name, each.default) for each in settings}
+        for setting in settings:
+            if values[setting.name] is None and not setting.is_optional:
+                raise TypeError(f"{self.declared.name} needs a value for {setting.name!r}")
+        return values
+
+    def _check_names(self, fields: Mapping[str, Any]) -> None:
+        declared = self.declared
+        names = [each.name for each in declared.hyper_parameters]
+        names += [each.name for each in declared.switches]
+        if unknown := [name for name in fields if name not in names]:
+            known = ", ".join(names)
+            raise TypeError(f"{declared.name} has no option {unknown[0]!r}; it has {known}")
+
+    def _split(
+        self, defaults: dict[str, Any], per_table: Mapping[int | str, Mapping[str, Any]]
+    ) -> list[dict[str, Any]]:
+        """A group for the tables that take the defaults, if any do, then one for each other."""
+        rest, groups = [table.name for table in self.bags.tables], []
+        for table, numbers in per_table.items():
+            self._check_names(numbers)
+            name = self.bags.tables[self.bags.table_index(table)].name
+            if name not in rest:
+                raise ValueError(f"per_table names {name!r} twice")
+            rest.remove(name)
+            groups.append({**defaults, **numbers, "tables": [name]})
+        return [{**defaults, "tables": rest}, *groups] if rest else groups
+
+    def _checked_groups(
+        self, rule: Optimizer, groups: Sequence[Mapping[str, Any]]
+    ) -> list[ParamGroup]:
+        rows = ([*map(self.bags.table_index, group["tables"])] for group in groups)
+        return [ParamGroup(group, rule, own) for group, own in zip(groups, rows, strict=True)]
+
+    def _configure(self, rule: Optimizer, groups: list[ParamGroup]) -> None:
+        for group in groups:
+            group["params"] = [self._trainer.carrier] if group is groups[0] else []
+        self._trainer.configure(rule, groups)
+        self.param_groups[:] = groups
 
 
-def _zeros(state: State, group: Group, device: torch.device) -> Tensor:
-    count = group.row_count if state.is_per_row else group.weight_count
-    return allocate((count,), torch_dtype(state.dtype(DType.parse(group.dtype))), device).zero_()
+def _as_seed(seed: int | None) -> int:
+    if seed is None:
+        return int(torch.randint(2**62, (), device="cpu"))
+    return whole_number("seed", seed) % 2**63
 
 
-def _trained_tables(bags: EmbeddingBags) -> frozenset[int]:
-    """All but those that were frozen with `requires_grad_(False)`."""
-    if bags._optimizer is not None:
-        return bags._optimizer.trained
-    parameters = enumerate(bags._table_parameters())
-    return frozenset(index for index, parameter in parameters if parameter.requires_grad)
+def _rebuild(
+    rule: type, bags: EmbeddingBags, options: dict[str, Any], saved: dict[str, Any]
+) -> FusedOptimizer:
+    optimizer = from_spec(rule)(bags, **options)
+    optimizer.load_state_dict(saved)
+    return optimizer
+
+
+@cache
+def from_spec(rule: type) -> type[FusedOptimizer]:
+    """The optimizer class for a class decorated with `@spec.optimizer`."""
+    members = {"declared": spec.parsed(rule), "__doc__": rule.__doc__}
+    return type(rule.__name__, (FusedOptimizer,), members | {"__module__": "kernelgen.optim"})

@@ -1,7 +1,7 @@
 """Where each table lies in memory and among the keys, and where each feature's output goes."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -48,22 +48,33 @@ class Place:
 
 
 class Group:
-    """The tables of one type. They share a flat tensor, and one launch serves them all."""
+    """Tables of one type. They share a flat tensor, and one launch serves them all."""
 
-    def __init__(self, dtype: torch.dtype, tables: Sequence[Table], first_keys: list[int]) -> None:
-        self.dtype = dtype
+    def __init__(self, tables: Mapping[int, Table], first_keys: list[int]) -> None:
+        (self.dtype,) = {table.dtype for table in tables.values()}
         self.places: dict[int, Place] = {}
         self.weight_count = self.row_count = 0
-        for index, table in enumerate(tables):
-            if table.dtype == dtype:
-                first_key = first_keys[index]
-                self.places[index] = Place(
-                    index, table, first_key, self.weight_count, self.row_count
-                )
-                self.weight_count += table.rows * table.dim
-                self.weight_count += -self.weight_count % _TABLE_ALIGNMENT
-                self.row_count += table.rows
+        for index, table in tables.items():
+            first_key = first_keys[index]
+            self.weight_count += -self.weight_count % _TABLE_ALIGNMENT
+            self.places[index] = Place(index, table, first_key, self.weight_count, self.row_count)
+            self.weight_count += table.rows * table.dim
+            self.row_count += table.rows
         self.widest = max(place.table.dim for place in self.places.values())
+
+    def flat_behind(self, tensors: Sequence[Tensor]) -> Tensor | None:
+        """The flat tensor of which these, one for each table of the module, are already views."""
+        first = tensors[min(self.places)].detach()
+        size = first.element_size()
+        end = (first.storage_offset() + self.weight_count) * size
+        if first.dtype != self.dtype or first.is_meta or end > first.untyped_storage().nbytes():
+            return None
+        for index, place in self.places.items():
+            tensor = tensors[index]
+            is_placed = tensor.data_ptr() == first.data_ptr() + place.first_weight * size
+            if not (is_placed and tensor.is_contiguous()):
+                return None
+        return first.as_strided((self.weight_count,), (1,))
 
     def table_records(self, trained: Collection[int], device: torch.device) -> Tensor:
         rows = [
@@ -73,19 +84,36 @@ class Group:
 
 
 class Layout:
-    def __init__(self, tables: Sequence[Table], feature_tables: Sequence[int]) -> None:
+    """`groups` lists the tables that share each flat tensor: by default, all those of one type."""
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        feature_tables: Sequence[int],
+        groups: Sequence[Sequence[int]] | None = None,
+    ) -> None:
         self.tables = tuple(tables)
         self.feature_tables = tuple(feature_tables)
-        first_keys = [0, *accumulate(table.rows for table in tables)]
+        self.first_keys = first_keys = [0, *accumulate(table.rows for table in tables)]
         self.absent_key = first_keys[-1]
         if self.absent_key > MAX_KEYS:
             raise ValueError(f"a module holds at most {MAX_KEYS:,} rows, got {self.absent_key:,}")
         self.key_bits = self.absent_key.bit_length()
-        dtypes = dict.fromkeys(table.dtype for table in tables)
-        self.groups = [Group(dtype, tables, first_keys) for dtype in dtypes]
+        if groups is None:
+            dtypes = dict.fromkeys(table.dtype for table in tables)
+            groups = [[i for i, t in enumerate(tables) if t.dtype == dtype] for dtype in dtypes]
+        self.groups = [Group({i: tables[i] for i in group}, first_keys) for group in groups]
         self.feature_widths = [tables[index].dim for index in feature_tables]
         self.output_width = sum(self.feature_widths)
         self.alignment = math.gcd(8, *self.feature_widths)
+
+    def __len__(self) -> int:
+        return len(self.tables)
+
+    def of_only(self, kept: Collection[int]) -> "Layout":
+        """The same keys, with room for only some of the tables."""
+        groups = ([index for index in group.places if index in kept] for group in self.groups)
+        return Layout(self.tables, self.feature_tables, [group for group in groups if group])
 
     def locate(self, index: int) -> tuple[int, Place]:
         """A table's group, and its place there."""

@@ -1,25 +1,22 @@
 """Runs the lookup kernels over a module's tables, and turns their faults into errors."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from kernelgen.embedding.batch import Trail, check_size
+from kernelgen.embedding.batch import Trail, bag_shares, check_size
 from kernelgen.embedding.layout import Layout
+from kernelgen.embedding.variable_batch import BatchSizes, VariableBatches
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.embedding import FaultCode, Lookup
+from kernelgen.runtime.checks import check
 from kernelgen.runtime.faults import Fault, FaultMonitor
 from kernelgen.runtime.loader import load
 from kernelgen.runtime.memory import allocate
 
-
-class _Launch(NamedTuple):
-    kernel: Callable[..., None]
-    weights: Tensor
-    segments: Tensor
-    widest: int
+# Gives a factor for each id, from each group's segments, the indices, the offsets and the batch.
+Reader = Callable[[Sequence[Tensor], Tensor, Tensor, int], Tensor]
 
 
 class Lookups:
@@ -35,11 +32,13 @@ class Lookups:
         self.device = storage[0].device
         self.monitor = FaultMonitor(self.device)
         self.calls = 0
+        self.rejected: list[range] = []  # the latest calls that were made while a fault was held
         self._features = len(layout.feature_tables)
         self._segments = [
             torch.tensor(layout.segments(group), device=self.device) for group in layout.groups
         ]
-        self._launches: dict[torch.dtype, list[_Launch]] = {}
+        self._variable_batches = VariableBatches(layout, self.device)
+        self._kernels: dict[torch.dtype, list[Callable[..., None]]] = {}
 
     def run(
         self,
@@ -48,79 +47,110 @@ class Lookups:
         sample_weights: Tensor | None,
         output_dtype: torch.dtype,
         leave_trail: bool,
+        batch_sizes: BatchSizes | None = None,
+        reader: Reader | None = None,
     ) -> tuple[Tensor, Trail | None]:
         layout, device, pooling = self.layout, self.device, self.pooling
-        id_count = indices.numel()
-        batch = self._batch_size(offsets, id_count)
-        shape = (batch, layout.output_width)
+        id_count, bags = indices.numel(), offsets.numel() - 1
+        shape: tuple[int, ...]
+        if batch_sizes is None:
+            most_bags = batch = self._batch_size(bags)
+            segments, shape = self._segments, (batch, layout.output_width)
+            output_count = batch * layout.output_width
+        else:
+            segments, most_bags, output_count = self._variable_batches.plan(batch_sizes, bags)
+            batch, shape = 1, (output_count,)
+        if bags == 0 and (id_count or offsets.item()):  # no kernel will see these
+            raise ValueError(
+                f"an empty batch has offsets [0] and no ids; got offsets {offsets.tolist()} and "
+                f"{id_count} ids"
+            )
         if pooling == "none":
             shape = (id_count, layout.feature_widths[0])
-        check_size(id_count, shape[0] * shape[1])
+            output_count = id_count * shape[1]
+        check_size(id_count, output_count)
         output = allocate(shape, output_dtype, device)
+        matrix = output if len(shape) == 2 else output[None]
 
         self.calls += 1
-        entries = routes = winners = None
+        entries = routes = winners = read_scales = None
         if leave_trail:
             entries = allocate((id_count,), torch.int64, device)
             if sample_weights is not None or pooling in ("mean", "max"):
                 routes = allocate((id_count,), torch.int64, device)
             if pooling == "max":
-                winners = allocate(shape, torch.int32, device)
-        for kernel, weights, segments, widest in self._launches.get(output_dtype) or self._prepare(
-            output_dtype
-        ):
-            kernel(
-                weights=weights,
-                segments=segments,
+                winners = allocate(matrix.shape, torch.int32, device)
+        scales = sample_weights
+        if reader is not None:
+            scales = read_scales = reader(segments, indices, offsets, batch)
+            if sample_weights is not None:
+                check(sample_weights, "sample_weights", torch.float32, device, (id_count,))
+                scales = read_scales * sample_weights.detach()
+        kernels = self._kernels.get(output_dtype) or self._prepare(output_dtype)
+        for index, group in enumerate(layout.groups):
+            kernels[index](
+                weights=self.storage[index],
+                segments=segments[index],
                 indices=indices,
                 offsets=offsets,
-                sample_weights=sample_weights,
-                output=output,
+                sample_weights=scales,
+                output=matrix,
                 entries=entries,
                 routes=routes,
                 winners=winners,
                 fault=self.monitor.tensor,
                 call=self.calls,
                 batch=batch,
-                most_bags=batch,
+                most_bags=most_bags,
                 absent_key=layout.absent_key,
-                widest=widest,
+                widest=group.widest,
                 alignment=layout.alignment,
                 mean=pooling == "mean",
                 skip_bad_ids=self.skip_bad_ids,
             )
+        if output.is_cpu and self.monitor.mailbox.value:
+            self.check()
         if entries is None:
             return output, None
-        return output, Trail(
-            self.calls, entries, routes, None if winners is None else winners.view(-1)
-        )
+        winners = None if winners is None else winners.view(-1)
+        trail = Trail(self.calls, entries, routes, winners, read_scales)
+        if read_scales is not None and routes is not None:
+            self._route_without_read_scales(trail, sample_weights)
+        return output, trail
 
-    def _batch_size(self, offsets: Tensor, id_count: int) -> int:
-        bags = offsets.numel() - 1
+    def check(self) -> None:
+        """Wait for the device, and raise if a kernel found a bad id or offset."""
+        if self.device.type != "meta" and (fault := self.monitor.take()):
+            self.rejected = [*self.rejected[-15:], range(fault.call, self.calls + 1)]
+            raise self.describe(fault)
+
+    def is_rejected(self, call: int) -> bool:
+        return any(call in calls for calls in self.rejected)
+
+    def _batch_size(self, bags: int) -> int:
         if bags < 0 or bags % self._features:
             raise ValueError(
                 f"offsets must have features x batch + 1 entries, the last being the number of "
                 f"ids; got {bags + 1} entries for {self._features} features"
             )
-        if bags == 0 and (id_count or offsets.item()):  # no kernel will see these
-            raise ValueError(
-                f"an empty batch has offsets [0] and no ids; got offsets {offsets.tolist()} and "
-                f"{id_count} ids"
-            )
         return bags // self._features
 
-    def _prepare(self, output_dtype: torch.dtype) -> list[_Launch]:
+    def _route_without_read_scales(self, trail: Trail, sample_weights: Tensor | None) -> None:
+        """The update takes the gradient of the row as it was read, not as it is stored."""
+        assert trail.routes is not None
+        scales = bag_shares(trail, self.layout.absent_key) if self.pooling == "mean" else 1.0
+        if sample_weights is not None:
+            scales = sample_weights.detach() * scales
+        trail.routes.view(torch.float32)[::2] = scales
+
+    def _prepare(self, output_dtype: torch.dtype) -> list[Callable[..., None]]:
         pooling = "sum" if self.pooling == "mean" else self.pooling
-        launches = []
-        for group, weights, segments in zip(
-            self.layout.groups, self.storage, self._segments, strict=True
-        ):
-            variant = Lookup(DType.parse(group.dtype), DType.parse(output_dtype), pooling)
-            launches.append(
-                _Launch(load(variant, self.device).lookup, weights, segments, group.widest)
-            )
-        self._launches[output_dtype] = launches
-        return launches
+        variants = (
+            Lookup(DType.parse(group.dtype), DType.parse(output_dtype), pooling)
+            for group in self.layout.groups
+        )
+        self._kernels[output_dtype] = [load(variant, self.device).lookup for variant in variants]
+        return self._kernels[output_dtype]
 
     def describe(self, fault: Fault) -> Exception:
         table = self.layout.tables[fault.subject]

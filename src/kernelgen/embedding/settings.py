@@ -9,35 +9,38 @@ import torch
 from torch import Tensor
 
 from kernelgen.genscript.expressions import Kind
-from kernelgen.genscript.optimizer import Setting
+from kernelgen.genscript.optimizer import Optimizer, Setting
 
 
 class ParamGroup(dict[str, Any]):
     """Writes each change through at once, so that a replayed CUDA graph sees a new rate too."""
 
-    def __init__(
-        self,
-        values: Mapping[str, Any],
-        settings: Sequence[Setting],
-        matrix: Tensor,
-        rows: list[int],
-    ) -> None:
+    def __init__(self, values: Mapping[str, Any], rule: Optimizer, rows: Sequence[int]) -> None:
         super().__init__()
-        self._columns = {each.name: (column, each) for column, each in enumerate(settings)}
-        self._matrix = matrix
-        self._rows = torch.tensor(rows, dtype=torch.int64, device=matrix.device)
-        self._tensors: set[str] = set()
+        self._rule = rule
+        self._columns = {each.name: rule.settings.index(each) for each in rule.hyper_parameters}
+        self._rows = torch.tensor(rows, dtype=torch.int64, device="cpu")
+        self._matrix: Tensor | None = None
+        self.tensor_names: set[str] = set()
         self.update(values)
+
+    def mirror_in(self, matrix: Tensor) -> None:
+        """`matrix` has a row for each table of the module, and a column for each setting."""
+        self._matrix, self._device_rows = matrix, self._rows.to(matrix.device)
+        self.update(self)
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name in self._columns:
-            column, setting = self._columns[name]
+            column = self._columns[name]
+            _check(self._rule.settings[column], value)
             if isinstance(value, Tensor):
-                self._tensors.add(name)
+                self.tensor_names.add(name)
             else:
-                check_setting(setting, value)
-                self._tensors.discard(name)
-                self._matrix[:, column].index_fill_(0, self._rows, float(value))
+                self.tensor_names.discard(name)
+                if self._matrix is not None and value is not None:
+                    self._matrix[:, column].index_fill_(0, self._device_rows, float(value))
+        elif any(switch.name == name for switch in self._rule.switches):
+            raise ValueError(f"{name} chooses the kernel, so it is set once, for all the tables")
         super().__setitem__(name, value)
 
     def update(self, *others: Any, **values: Any) -> None:
@@ -46,18 +49,45 @@ class ParamGroup(dict[str, Any]):
 
     def copy_tensors(self) -> None:
         """A setting given as a tensor can change in place, so each step copies it."""
-        for name in self._tensors:
+        assert self._matrix is not None
+        for name in self.tensor_names:
             value = self[name].detach().to(self._matrix).reshape(1).expand(len(self._rows))
-            self._matrix[:, self._columns[name][0]].index_copy_(0, self._rows, value)
+            self._matrix[:, self._columns[name]].index_copy_(0, self._device_rows, value)
+
+    def keep_tensors_of(self, old: "ParamGroup") -> None:
+        """Put these values into the tensors that `old` has, which a user or a graph may hold."""
+        for name in old.tensor_names:
+            if self[name] is not None and old["tables"] == self["tables"]:
+                self[name] = old[name].detach().fill_(float(self[name]))
+
+    def plain(self) -> dict[str, Any]:
+        """For a checkpoint, which `weights_only=True` would refuse with a NumPy number in it."""
+        values = {name: value for name, value in self.items() if name != "params"}
+        for name, value in values.items():
+            if isinstance(value, Tensor):
+                values[name] = value.clone()
+            elif isinstance(value, Real) and not isinstance(value, int):
+                values[name] = float(value)
+        return values
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
 
-def check_setting(setting: Setting, value: object) -> None:
+def _check(setting: Setting, value: object) -> None:
+    name = setting.name
+    if setting.is_optional and (value is not None) != setting.is_on:
+        raise ValueError(
+            f"whether {name} is None chooses the kernel, so it is None for all the tables and for "
+            f"good, or for none. To change it, give the optimizer itself a number; got {value!r}"
+        )
+    if not setting.is_on or (isinstance(value, Tensor) and value.numel() == 1):
+        return
     if not isinstance(value, Real) or math.isnan(value):
-        raise ValueError(f"{setting.name} must be a number, got {value!r}")
+        raise ValueError(f"{name} must be a number, got {value!r}")
     if setting.kind is Kind.INT and not float(value).is_integer():
-        raise ValueError(f"{setting.name} must be an integer, got {value!r}")
-    if setting.name in ("lr", "eps") and value < 0:
-        raise ValueError(f"{setting.name} must not be negative, got {value!r}")
+        raise ValueError(f"{name} must be an integer, got {value!r}")
+    if float(value) < setting.least:
+        raise ValueError(f"{name} must be at least {setting.least:g}, got {value!r}")
+    if setting.below is not None and float(value) >= setting.below:
+        raise ValueError(f"{name} must be below {setting.below:g}, got {value!r}")

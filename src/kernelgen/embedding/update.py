@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kernelgen.embedding.batch import Batch
+from kernelgen.embedding.layout import Layout
 from kernelgen.embedding.lookup import Lookups
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.embedding import Sort, Update
@@ -16,10 +17,18 @@ from kernelgen.runtime.loader import load
 class Updates:
     """All that updating the tables in `trained` needs, made ready."""
 
-    def __init__(self, lookups: Lookups, rule: Optimizer, trained: Collection[int]) -> None:
+    def __init__(
+        self,
+        lookups: Lookups,
+        rule: Optimizer,
+        trained: Collection[int],
+        layout: Layout | None = None,
+    ) -> None:
+        """`layout` is that of the tensors to update, if they are not the module's own."""
         self.lookups = lookups
+        self.layout = layout or lookups.layout
         self.rule = rule
-        groups = lookups.layout.groups
+        groups = self.layout.groups
         self._tables = [group.table_records(trained, lookups.device) for group in groups]
         self._kernels: dict[torch.dtype, list[Callable[..., None]]] = {}
         self._sort: Callable[[Tensor, int], Tensor] | None = None
@@ -34,7 +43,7 @@ class Updates:
         stochastic: bool = False,
     ) -> None:
         """`operands` holds, for each group, its weights and then its states."""
-        layout, trail, gradient = self.lookups.layout, batch.trail, batch.gradient
+        layout, trail, gradient = self.layout, batch.trail, batch.gradient
         kernels = self._kernels.get(gradient.dtype) or self._prepare(gradient.dtype)
         assert self._sort is not None
         entries = self._sort(trail.entries, layout.key_bits)
@@ -64,7 +73,7 @@ class Updates:
         self._sort = load(Sort(), device).sort
         variants = (
             Update(self.rule, DType.parse(group.dtype), DType.parse(gradient), max_pooled)
-            for group in self.lookups.layout.groups
+            for group in self.layout.groups
         )
         self._kernels[gradient] = [load(variant, device).update for variant in variants]
         return self._kernels[gradient]

@@ -1,0 +1,108 @@
+"""Ordinary gradients: of the tables, dense or sparse, and of the sample weights."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from kernelgen.embedding.batch import Batch, Trail, bag_shares, keys_of, with_keys
+from kernelgen.embedding.layout import Layout
+from kernelgen.embedding.lookup import Lookups
+from kernelgen.embedding.update import Updates
+from kernelgen.genscript import spec
+from kernelgen.genscript.dtypes import DType
+from kernelgen.genscript.operators.embedding import Accumulate, SampleGradient
+from kernelgen.runtime.loader import load
+from kernelgen.runtime.memory import allocate
+
+
+class Gradients:
+    """Computes each from a batch. One whose lookup met a fault has gradients of zero."""
+
+    def __init__(self, lookups: Lookups) -> None:
+        self.lookups = lookups
+        self._dense: dict[tuple[int, ...], Updates] = {}
+        self._tables = [g.table_records(g.places, lookups.device) for g in lookups.layout.groups]
+
+    def dense(self, batch: Batch, wanted: tuple[int, ...]) -> list[Tensor]:
+        if wanted not in self._dense:
+            self._dense[wanted] = self._accumulation(self.lookups.layout.of_only(wanted), wanted)
+        return self._sum(batch, self._dense[wanted], wanted)
+
+    def sparse(self, batch: Batch, wanted: tuple[int, ...]) -> list[Tensor]:
+        """Sums into tables of just the rows that occur. Waits for the device, to count them."""
+        self.lookups.check()
+        layout, trail = self.lookups.layout, batch.trail
+        keys = keys_of(trail.entries)
+        if self.lookups.is_rejected(trail.call):
+            keys = keys[:0]
+        distinct, ranks = torch.unique(keys, return_inverse=True)
+        first_keys = keys.new_tensor(layout.first_keys)
+        counts = torch.searchsorted(distinct, first_keys).diff().tolist()
+        ids = distinct[: sum(counts)].split(counts)
+        # A spare row keeps each table from being empty, and moves the later keys up by one.
+        tables = [replace(t, rows=n + 1) for t, n in zip(layout.tables, counts, strict=True)]
+        ranks += torch.searchsorted(first_keys[1:], keys, right=True)
+        compact = replace(trail, entries=with_keys(trail.entries[: len(keys)], ranks))
+        updates = self._accumulation(Layout(tables, layout.feature_tables).of_only(wanted), wanted)
+        sums = self._sum(replace(batch, trail=compact), updates, wanted)
+        return [
+            torch.sparse_coo_tensor(
+                (ids[index] - layout.first_keys[index])[None],
+                rows[:-1],
+                (layout.tables[index].rows, layout.tables[index].dim),
+                check_invariants=False,
+                is_coalesced=True,
+            )
+            for index, rows in zip(wanted, sums, strict=True)
+        ]
+
+    def of_sample_weights(self, trail: Trail, gradient: Tensor) -> Tensor:
+        lookups, flat = self.lookups, gradient.contiguous().view(-1)
+        layout = lookups.layout
+        products = torch.zeros_like(trail.entries, dtype=torch.float32)
+        if lookups.is_rejected(trail.call):
+            return products
+        for group, weights, tables in zip(
+            layout.groups, lookups.storage, self._tables, strict=True
+        ):
+            _sample_kernel(group.dtype, flat.dtype, lookups.device)(
+                weights=weights,
+                tables=tables,
+                entries=trail.entries,
+                routes=trail.routes,
+                gradient=flat,
+                products=products,
+                fault=lookups.monitor.tensor,
+                widest=group.widest,
+                alignment=layout.alignment,
+            )
+        if lookups.pooling == "mean":
+            products *= bag_shares(trail, layout.absent_key)
+        return products if trail.read_scales is None else products * trail.read_scales
+
+    def _accumulation(self, layout: Layout, wanted: tuple[int, ...]) -> Updates:
+        return Updates(self.lookups, spec.parsed(Accumulate), wanted, layout)
+
+    def _sum(self, batch: Batch, updates: Updates, wanted: tuple[int, ...]) -> list[Tensor]:
+        layout, device = updates.layout, self.lookups.device
+        sums = [allocate((g.weight_count,), g.dtype, device).zero_() for g in layout.groups]
+        if not self.lookups.is_rejected(batch.trail.call):
+            updates.run(
+                batch,
+                [[flat] for flat in sums],
+                settings=torch.empty(len(layout.tables), 0, dtype=torch.float64, device=device),
+                clock=torch.zeros(2, dtype=torch.int64, device=device),
+            )
+        return [place.elements(sums[group]) for group, place in map(layout.locate, wanted)]
+
+
+@cache
+def _sample_kernel(
+    weights: torch.dtype, gradient: torch.dtype, device: torch.device
+) -> Callable[..., None]:
+    variant = SampleGradient(DType.parse(weights), DType.parse(gradient))
+    kernel: Callable[..., None] = load(variant, device).sample_gradient
+    return kernel
