@@ -55,6 +55,7 @@ KERNELGEN_INLINE void prefetch(const void* address, int64_t bytes) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(address);
   for (uintptr_t line = start & ~uintptr_t(63); line < start + bytes; line += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(line));
+    asm volatile("");  // or g++ drops a caller that does nothing else, as having no effect
   }
 }
 

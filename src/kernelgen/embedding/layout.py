@@ -105,7 +105,7 @@ class Layout:
         self.groups = [Group({i: tables[i] for i in group}, first_keys) for group in groups]
         self.feature_widths = [tables[index].dim for index in feature_tables]
         self.output_width = sum(self.feature_widths)
-        self.alignment = math.gcd(8, *self.feature_widths)
+        self.alignment = math.gcd(256, *self.feature_widths)
 
     def __len__(self) -> int:
         return len(self.tables)
