@@ -4,7 +4,9 @@ import torch
 
 from tests.embedding.rules import RULES as RULES
 from tests.embedding.rules import adagrad as adagrad
+from tests.embedding.rules import adam as adam
 from tests.embedding.rules import rowwise_adagrad as rowwise_adagrad
+from tests.embedding.rules import sgd as sgd
 
 
 def random_batch(bags, batch, max_length, dtype=torch.int64):
