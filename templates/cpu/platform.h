@@ -50,11 +50,11 @@ KERNELGEN_INLINE T from_float(float value) {
   if constexpr (std::is_same_v<T, float>) return value;
 }
 
-// The address need not be valid.
+// Into the L2 cache, which has room for many rows. The address need not be valid.
 KERNELGEN_INLINE void prefetch(const void* address, int64_t bytes) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(address);
   for (uintptr_t line = start & ~uintptr_t(63); line < start + bytes; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line));
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
     asm volatile("");  // or g++ drops a caller that does nothing else, as having no effect
   }
 }
