@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from kernelgen import EmbeddingBags, Table, optim
+from kernelgen.quantized import quantize
 
 HISTORY = 20
 EPOCHS = 8
@@ -119,6 +120,13 @@ def main() -> None:
         error = error_of(model, test_batches)
         print(f"epoch {epoch}: held-out RMSE {error:.3f}, {1e6 * step_time:,.0f} µs a step")
     print(f"held-out RMSE {error:.3f}, against {baseline:.3f} for predicting the mean")
+
+    trained = model.bags
+    print(f"fp32 tables: {sum(weights.nbytes for weights in trained.weights):,} bytes")
+    for row_format in ("int8", "int4"):
+        model.bags = served = quantize(trained, row_format)
+        error = error_of(model, test_batches)
+        print(f"{row_format} tables: {served.nbytes:,} bytes, held-out RMSE {error:.3f}")
 
 
 if __name__ == "__main__":

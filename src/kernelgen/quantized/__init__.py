@@ -1,0 +1,7 @@
+"""Embedding tables with quantized rows, for serving."""
+
+from kernelgen.genscript.row_formats import FORMATS, Minifloat, RowFormat, Scaled
+from kernelgen.quantized.bags import QuantizedEmbeddingBags
+from kernelgen.quantized.convert import quantize
+
+__all__ = ["FORMATS", "Minifloat", "QuantizedEmbeddingBags", "RowFormat", "Scaled", "quantize"]

@@ -1,0 +1,204 @@
+"""Lays quantized tables out in memory, and runs the lookup kernels over them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernelgen.embedding.table import Table
+from kernelgen.genscript.dtypes import DType
+from kernelgen.genscript.operators.embedding import MAX_IDS, NO_PADDING, FaultCode
+from kernelgen.genscript.operators.quantized import (
+    NO_REMAPPING,
+    SEGMENT,
+    SPARE_BYTES,
+    QuantizedLookup,
+)
+from kernelgen.genscript.row_formats import RowFormat
+from kernelgen.runtime.faults import FaultMonitor
+from kernelgen.runtime.loader import load
+from kernelgen.runtime.memory import allocate
+
+_TABLE_ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Place:
+    """A table within the module's flat tensor of bytes."""
+
+    table: Table
+    format: RowFormat
+    first_byte: int
+    row_bytes: int
+
+    @property
+    def end_byte(self) -> int:
+        return self.first_byte + self.table.rows * self.row_bytes
+
+    def rows(self, flat: Tensor) -> Tensor:
+        return flat[self.first_byte : self.end_byte].view(self.table.rows, self.row_bytes)
+
+
+def lay_out(
+    tables: Sequence[Table], formats: Sequence[RowFormat], row_alignment: int | None
+) -> list[Place]:
+    places: list[Place] = []
+    for table, row_format in zip(tables, formats, strict=True):
+        first = _round_up(places[-1].end_byte, _TABLE_ALIGNMENT) if places else 0
+        size = _round_up(row_format.row_bytes(table.dim), row_alignment or row_format.chunk_bytes)
+        places.append(Place(table, row_format, first, size))
+    return places
+
+
+def allocate_rows(places: Sequence[Place], device: torch.device) -> Tensor:
+    return allocate((places[-1].end_byte + SPARE_BYTES,), torch.uint8, device).zero_()
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple
+
+
+@dataclass(frozen=True)
+class Options:
+    feature_tables: tuple[int, ...]
+    pooling: str
+    output_dtype: torch.dtype
+    skip_bad_ids: bool
+    count_padding: bool
+
+
+class _Launch(NamedTuple):
+    kernel: Callable[..., None]
+    segments: Tensor
+    widest: int
+    row_alignment: int
+
+
+class Lookups:
+    """A module's rows on one device, with all that a lookup needs made ready."""
+
+    def __init__(
+        self,
+        places: Sequence[Place],
+        storage: Tensor,
+        remappings: Sequence[Tensor | None],
+        options: Options,
+    ) -> None:
+        self.places = places
+        self.storage = storage
+        self.options = options
+        self.device = storage.device
+        self.monitor = FaultMonitor(self.device)
+        self._widths = [places[index].table.dim for index in options.feature_tables]
+        self._output_width = sum(self._widths)
+        self._alignment = math.gcd(32, *self._widths)
+
+        given = [each.to(self.device, torch.int32) for each in remappings if each is not None]
+        flat = self._remappings = torch.cat(given) if given else None
+        views = iter(() if flat is None else torch.split(flat, list(map(len, given))))
+        self.remappings = [None if each is None else next(views) for each in remappings]
+        self._launches = [] if storage.is_meta else self._prepare()
+
+    def run(self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None) -> Tensor:
+        options, id_count = self.options, indices.numel()
+        batch = self._batch_size(offsets, id_count)
+        shape = (batch, self._output_width)
+        if options.pooling == "none":
+            shape = (id_count, self._widths[0])
+        output = allocate(shape, options.output_dtype, self.device)
+        for kernel, segments, widest, row_alignment in self._launches:
+            kernel(
+                weights=self.storage,
+                segments=segments,
+                remappings=self._remappings,
+                indices=indices,
+                offsets=offsets,
+                sample_weights=sample_weights,
+                output=output,
+                fault=self.monitor.tensor,
+                call=0,
+                batch=batch,
+                widest=widest,
+                alignment=self._alignment,
+                row_alignment=row_alignment,
+                mean=options.pooling == "mean",
+                count_padding=options.count_padding,
+                skip_bad_ids=options.skip_bad_ids,
+            )
+        return output
+
+    def check(self) -> None:
+        fault = None if self.storage.is_meta else self.monitor.take()
+        if fault is None:
+            return
+        name = self.places[fault.subject].table.name
+        if fault.code == FaultCode.BAD_ID:
+            raise IndexError(
+                f"id {fault.value} at position {fault.position} of indices is out of range for "
+                f"table {name!r}, which has {self._id_count(fault.subject)} rows"
+            )
+        raise ValueError(
+            "offsets must start at 0, never decrease, and end at the number of ids; got "
+            f"offsets[{fault.position}] = {fault.value}, in a bag of table {name!r}"
+        )
+
+    def _batch_size(self, offsets: Tensor, id_count: int) -> int:
+        bags, features = offsets.numel() - 1, len(self._widths)
+        if bags < 0 or bags % features:
+            raise ValueError(
+                f"offsets must have features x batch + 1 entries, the last being the number of "
+                f"ids; got {bags + 1} entries for {features} features"
+            )
+        if bags == 0 and (id_count or offsets.item()):  # no kernel will see these
+            raise ValueError(f"an empty batch has offsets [0] and no ids; got {id_count} ids")
+        if id_count > MAX_IDS or bags > MAX_IDS:
+            raise ValueError(f"a call takes at most {MAX_IDS:,} ids, and as many bags")
+        return bags // features
+
+    def _id_count(self, index: int) -> int:
+        remapping = self.remappings[index]
+        return self.places[index].table.rows if remapping is None else len(remapping)
+
+    def _prepare(self) -> list[_Launch]:
+        output, pooled = DType.parse(self.options.output_dtype), self.options.pooling != "none"
+        launches = []
+        for row_format, segments in self._segments().items():
+            places = [place for place in self.places if place.format == row_format]
+            launches.append(
+                _Launch(
+                    load(QuantizedLookup(row_format, output, pooled), self.device).lookup,
+                    torch.tensor(segments, device=self.device),
+                    max(place.table.dim for place in places),
+                    math.gcd(16, *(place.row_bytes for place in places)),
+                )
+            )
+        return launches
+
+    def _segments(self) -> dict[RowFormat, list[list[int]]]:
+        segments: dict[RowFormat, list[list[int]]] = {}
+        columns = [0, *accumulate(self._widths)]
+        for feature, index in enumerate(self.options.feature_tables):
+            place, remapping = self.places[index], self.remappings[index]
+            padding_id = place.table.padding_id
+            first_remapping = NO_REMAPPING if remapping is None else remapping.storage_offset()
+            segment = SEGMENT.row(
+                table=index,
+                first_weight=place.first_byte,
+                rows=self._id_count(index),
+                width=place.table.dim,
+                first_key=0,
+                padding_id=NO_PADDING if padding_id is None else padding_id,
+                first_bag=feature,
+                bag_count=1,
+                first_output=columns[feature],
+                output_stride=self._output_width,
+                row_bytes=place.row_bytes,
+                stored_rows=place.table.rows,
+                first_remapping=int(first_remapping),
+            )
+            segments.setdefault(place.format, []).append(segment)
+        return segments
