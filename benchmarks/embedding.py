@@ -21,7 +21,7 @@ RATE = 0.01
 
 @dataclass
 class Contest:
-    """Our module, and FBGEMM's if it is installed, on the same weights and batches."""
+    """Our module, and FBGEMM's if it is installed and takes these widths, on the same data."""
 
     bags: EmbeddingBags
     batches: Sequence[tuple[Tensor, Tensor]]
@@ -31,7 +31,8 @@ class Contest:
         self.gradient = torch.randn_like(self.forward(0))
         self.peer: Any = None
         self.kernel_sets = [False] if self.bags.device.type == "cpu" else [False, True]
-        if importlib.util.find_spec("fbgemm_gpu"):
+        accepted = all(table.dim % 4 == 0 for table in self.bags.tables)
+        if accepted and importlib.util.find_spec("fbgemm_gpu"):
             self.peer = fbgemm_twin(self.bags, "EXACT_ROWWISE_ADAGRAD", learning_rate=RATE)
 
     def forward(self, turn: int) -> Tensor:
@@ -63,11 +64,11 @@ class Contest:
             if train:
                 self.step(0)
 
-    def time(self, train: bool) -> tuple[float, float]:
+    def time(self, train: bool, rounds: int = 7) -> tuple[float, float]:
         """Our time, and that of the better of FBGEMM's kernel sets."""
         peers = [self.peer_call(each, train) for each in self.kernel_sets] if self.peer else []
         calls = [self.step if train else self.forward, *peers]
-        ours, *theirs = timing.time_eager(calls, self.bags.device, len(self.batches))
+        ours, *theirs = timing.time_eager(calls, self.bags.device, len(self.batches), rounds)
         return ours, min(theirs, default=float("nan"))
 
 
