@@ -30,6 +30,8 @@ _KEEP_INTEGERS = (
     *("abs", "minimum", "maximum"),
 )
 
+USE_SPEC = "Use spec.sqrt, spec.exp and the other functions of kernelgen.spec"
+
 Operand: TypeAlias = "Value | float | int | bool"
 
 
@@ -137,10 +139,18 @@ class Value:
         )
 
     def __float__(self) -> NoReturn:
-        raise SpecError(
-            "this value is known only while training, so `float` and the `math` module cannot "
-            "take it. Use spec.sqrt, spec.exp and the other functions of kernelgen.spec"
-        )
+        raise SpecError(_not_a_number("`float` and the `math` module"))
+
+    @classmethod
+    def __torch_function__(cls, *_: object) -> NoReturn:
+        raise SpecError(_not_a_number("torch's functions"))
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise SpecError("a traced value stands for every element at once, so it cannot be indexed")
+
+
+def _not_a_number(takers: str) -> str:
+    return f"this value is known only while training, so {takers} cannot take it. {USE_SPEC}"
 
 
 def lift(operand: object) -> Value:
@@ -152,6 +162,8 @@ def lift(operand: object) -> Value:
                 "spec.PerTable state"
             )
         return operand
+    if isinstance(operand, int) and abs(operand) >= 2**63:
+        raise SpecError(f"{operand} is too large for an integer; write it as a float")
     for number, kind in ((bool, Kind.BOOL), (int, Kind.INT), (float, Kind.FLOAT)):
         if isinstance(operand, number):
             return Value("constant", Rank.UNIFORM, kind, payload=number(operand))

@@ -1,6 +1,5 @@
 """An optimizer's class, parsed once into frozen records."""
 
-import inspect
 import math
 import re
 import typing
@@ -141,15 +140,8 @@ def identifier(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]|^[0-9_]", lambda match: f"u{ord(match[0]):x}", name)
 
 
-def location(rule: type) -> str:
-    """Where a spec's class is written, as far as Python knows."""
-    try:
-        return f"{inspect.getsourcefile(rule)}:{inspect.getsourcelines(rule)[1]}"
-    except (OSError, TypeError):
-        return rule.__qualname__
-
-
-def parse_optimizer(rule: type) -> Optimizer:
+def parse_optimizer(rule: type, place: str) -> Optimizer:
+    """`place` is the file and line of the class, for errors."""
     try:
         if not callable(getattr(rule, "update", None)):
             raise SpecError("it needs a method update(self, w, g)")
@@ -157,10 +149,10 @@ def parse_optimizer(rule: type) -> Optimizer:
             raise SpecError("sweep(self, w) and sweep_due(self) go together")
         fields = [
             _parse_field(name, annotation, getattr(rule, name, None))
-            for name, annotation in _annotations(rule).items()
+            for name, annotation in typing.get_type_hints(rule, include_extras=True).items()
         ]
     except (SpecError, NameError) as error:
-        raise SpecError(f"{location(rule)}: in {rule.__name__}: {error}") from None
+        raise SpecError(f"{place}: in {rule.__name__}: {error}") from None
     return Optimizer(
         rule.__name__,
         tuple(each for each in fields if isinstance(each, Setting)),
@@ -168,10 +160,6 @@ def parse_optimizer(rule: type) -> Optimizer:
         tuple(each for each in fields if isinstance(each, State)),
         rule,
     )
-
-
-def _annotations(rule: type) -> dict[str, Any]:
-    return typing.get_type_hints(rule, include_extras=True)
 
 
 def _parse_field(name: str, annotation: Any, default: Any) -> Setting | Switch | State:

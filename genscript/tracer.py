@@ -97,7 +97,10 @@ def trace(optimizer: Optimizer, method: str) -> Trace:
         frames = traceback.walk_tb(error.__traceback__)
         lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames if _is_users(frame)]
         place = lines[-1] if lines else f"{code.co_filename}:{code.co_firstlineno}"
-        raise SpecError(f"{place}: in {optimizer.name}.{method}: {error}") from None
+        problem = str(error)
+        if isinstance(error, AttributeError) and isinstance(error.obj, Value):
+            problem = f"a traced value has no {error.name!r}. {expressions.USE_SPEC}"
+        raise SpecError(f"{place}: in {optimizer.name}.{method}: {problem}") from None
     finally:
         sys.setprofile(profiler)
     return Trace(result, assigned, largest, names)

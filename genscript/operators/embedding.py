@@ -172,8 +172,11 @@ class Traced(Variant):
 
     @property
     def origin(self) -> str:
-        module = ".".join(map(identifier, self.optimizer.rule.__module__.strip("_").split(".")))
-        return f"{module}.{identifier(self.optimizer.name)}"
+        """A user's module is left out, since its name depends on how it was run."""
+        name, module = identifier(self.optimizer.name), self.optimizer.rule.__module__
+        return (
+            f"{module}.{name}" if module.startswith("kernelgen.genscript.") else f"the spec {name}"
+        )
 
     @property
     def program(self) -> Program:

@@ -22,7 +22,7 @@ class ParamGroup(dict[str, Any]):
         self._rows = torch.tensor(rows, dtype=torch.int64, device="cpu")
         self._matrix: Tensor | None = None
         self.tensor_names: set[str] = set()
-        self.update(values)
+        self.update(dict.fromkeys(self._columns) | dict(values))
 
     def mirror_in(self, matrix: Tensor) -> None:
         """`matrix` has a row for each table of the module, and a column for each setting."""
@@ -58,7 +58,8 @@ class ParamGroup(dict[str, Any]):
         """Put these values into the tensors that `old` has, which a user or a graph may hold."""
         for name in old.tensor_names:
             if self[name] is not None and old["tables"] == self["tables"]:
-                self[name] = old[name].detach().fill_(float(self[name]))
+                old[name].detach().fill_(float(self[name]))
+                self[name] = old[name]
 
     def plain(self) -> dict[str, Any]:
         """For a checkpoint, which `weights_only=True` would refuse with a NumPy number in it."""
