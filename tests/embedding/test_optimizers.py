@@ -193,7 +193,7 @@ def test_only_a_training_forward_sweeps(device):
     ("name", "options", "message"),
     [
         ("Adam", {"beta1": 1.0}, "beta1 must be below 1"),
-        ("SGD", {"lr": -1}, "lr must be at least 0"),
+        ("EMARowwiseAdagrad", {"step_ema": 0}, "step_ema must be at least 1"),
         ("SGD", {"lr": "0.1"}, "lr must be a number"),
         ("SGD", {"momentum": 0.9}, "SGD has no option 'momentum'"),
         ("EMARowwiseAdagrad", {"step_ema": 2.5}, "step_ema must be an integer"),

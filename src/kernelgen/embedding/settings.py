@@ -89,6 +89,7 @@ def _check(setting: Setting, value: object) -> None:
     if setting.kind is Kind.INT and not float(value).is_integer():
         raise ValueError(f"{name} must be an integer, got {value!r}")
     if float(value) < setting.least:
-        raise ValueError(f"{name} must be at least {setting.least:g}, got {value!r}")
+        demand = f"be at least {setting.least:g}" if setting.least else "not be negative"
+        raise ValueError(f"{name} must {demand}, got {value!r}")
     if setting.below is not None and float(value) >= setting.below:
         raise ValueError(f"{name} must be below {setting.below:g}, got {value!r}")
