@@ -23,8 +23,8 @@ from kernelgen import EmbeddingBags, optim
 INPUTS = 4
 RATE = 0.01
 EPS = 1e-3  # a tiny one makes Adam's first step the sign of a sum, which rounding can flip
-ON_CPU = ("tiny", "criteo-kaggle", "narrow")
-ON_GPU = (*ON_CPU, "many-tables", "wide-uniform", "wide-skewed")
+ON_CPU = ("tiny", "criteo-kaggle", "dlrm-onehot")
+ON_GPU = ("tiny", "criteo-kaggle", "narrow", "many-tables", "wide-uniform", "wide-skewed")
 
 Batch = tuple[Tensor, Tensor, Tensor | None, list[list[int]] | None]
 
@@ -162,7 +162,7 @@ def main(device: torch.device, features: tuple[str, ...], names: tuple[str, ...]
         for name in names:
             for title, theirs, ours in measure(WORKLOADS[name].on(device), feature, device):
                 rows[title].append((theirs, ours))
-            gc.collect()  # the tables are in reference cycles, and two sets may not fit
+            gc.collect()  # two sets of a peer's tables may not fit
         for title, times in rows.items():
             ratios = [theirs / ours for theirs, ours in times]
             summary = map(timing.speedup, (statistics.geometric_mean(ratios), min(ratios)))

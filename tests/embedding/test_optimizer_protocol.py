@@ -1,6 +1,7 @@
 """A fused optimizer among torch's own tools: schedulers, scalers, wrappers and graphs."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -178,6 +179,18 @@ def test_closure_hooks_and_activation_checkpointing(model, batch):
     optimizer.register_step_post_hook(lambda *_: calls.append(optimizer.step_count))
     optimizer.step(lambda: checkpoint(model, *batch, use_reentrant=False).backward())
     assert (calls, changed(model, twin.bags.weights)) == ([1], [False, False])
+
+
+def test_memory_is_released_with_its_last_user(hardware, batch):
+    optim.Adam(Model(hardware).bags)  # torch's first optimizer leaves its frames in a cycle
+    model = Model(hardware)
+    optimizer = optim.Adam(model.bags)
+    train(model, optimizer, batch)
+    held = [model.bags.weights[0], optimizer.table_state(0)["momentum1"]]
+    held = [weakref.ref(each.untyped_storage()) for each in held]
+    assert all(each() is not None for each in held)
+    del model, optimizer
+    assert all(each() is None for each in held)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The working half of a fused optimizer: it records batches, and applies them to the tables."""
 
 import os
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -57,7 +58,8 @@ class Trainer:
         self.batches: list[Batch] = []
         self.states = States(rule, lookups.layout, lookups.device, seed)
         self.carrier = Carrier(torch.zeros(1, device="cpu"))
-        self.carrier.gradients = lambda: [batch.gradient for batch in self._sound_batches()]
+        # Weakly here and below: in a cycle, the tables' memory would outlive their last user.
+        self.carrier.gradients = partial(Trainer._gradients, weakref.proxy(self))
         self.anchor = torch.empty(0, device="cpu", requires_grad=True)
         self._kernels: _Kernels | None = None
         self._offered: dict[int, list[Batch]] = {}
@@ -138,7 +140,8 @@ class Trainer:
         # None is ever dropped, since a CUDA graph may hold the addresses of its records.
         self._known_kernels: dict[tuple[Optimizer, frozenset[int]], _Kernels] = {}
         self.compiled_anchor = torch.zeros(1, device=lookups.device, requires_grad=True)
-        self.compiled_anchor.register_post_accumulate_grad_hook(self._accept_offers)  # type: ignore[no-untyped-call]
+        accept = partial(Trainer._accept_offers, weakref.proxy(self))
+        self.compiled_anchor.register_post_accumulate_grad_hook(accept)  # type: ignore[no-untyped-call]
 
     def _ready_kernels(self) -> _Kernels:
         for group in self.groups:
@@ -156,6 +159,9 @@ class Trainer:
         anchor.grad = None
         for batch in self._offered.pop(torch._C._current_graph_task_id(), ()):
             self.record(batch)
+
+    def _gradients(self) -> list[Tensor]:
+        return [batch.gradient for batch in self._sound_batches()]
 
     def _sound_batches(self) -> list[Batch]:
         """All but those that were looked up while the device held a fault."""
