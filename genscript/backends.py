@@ -35,6 +35,7 @@ class Dialect:
     half_to_float: str
     float_to_half: str
     dynamic_shared: str
+    launch_bounds: str
     launch: str
 
 
@@ -120,6 +121,7 @@ CUDA = Backend(
         half_to_float='asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half.bits))',
         float_to_half='asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(value))',
         dynamic_shared="extern __shared__ uint4 words[];",
+        launch_bounds="__launch_bounds__(threads, blocks)",
         launch=(
             "constexpr auto kLimit = cudaFuncAttributeMaxDynamicSharedMemorySize;\n"
             "if (shared_bytes) cudaFuncSetAttribute(kernel, kLimit, shared_bytes);\n"
@@ -158,6 +160,7 @@ HIP = Backend(
         half_to_float="value = __builtin_bit_cast(_Float16, half)",
         float_to_half="half = __builtin_bit_cast(Half, _Float16(value))",
         dynamic_shared="HIP_DYNAMIC_SHARED(uint4, words)",
+        launch_bounds="__launch_bounds__(threads)",  # a second value would count waves
         launch="hipLaunchKernelGGL(kernel, blocks, threads, shared_bytes, stream, arguments...)",
     ),
     requirement=Requirement("ROCm", at_least="6", reason="older releases cannot target gfx942"),
