@@ -1,0 +1,191 @@
+"""Token sampling beside torch, and on an H100 beside recorded FlashInfer times.
+
+python -m benchmarks.sampling [flashinfer] [vocabularies] [k] [real]
+"""
+
+import statistics
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import click
+import torch
+from torch import Tensor
+
+from benchmarks.timing import (
+    default_device,
+    describe,
+    print_header,
+    print_row,
+    speedup,
+    time_eager,
+    time_graph,
+)
+from kernelgen import sampling
+
+K, P, MIN_P, VOCABULARY, BATCHES, INPUTS = 50, 0.9, 0.05, 151_936, (1, 16, 256), 4
+
+# Each case: what it reads, our call, and FlashInfer 0.7.2's eager and graph µs at each batch size.
+# Those were recorded on an H100 80GB HBM3 with torch 2.11, since it takes minutes to compile.
+Case = tuple[str, Callable[[Tensor, Tensor, Tensor], Tensor], tuple[tuple[int, int], ...]]
+FLASHINFER: dict[str, Case] = {
+    "top-k, top-p from logits, per row": (
+        "peaked logits",
+        sampling.top_k_top_p_sampling_from_logits,
+        ((124, 118), (169, 170), (687, 678)),
+    ),
+    "top-k, top-p from probs, per row": (
+        "peaked probs",
+        sampling.top_k_top_p_sampling_from_probs,
+        ((66, 60), (106, 110), (494, 486)),
+    ),
+    "the same, scalar k (`cake_sampling`)": (
+        "peaked probs",
+        lambda x, k, p: sampling.top_k_top_p_sampling_from_probs(x, K, P),
+        ((47, 10), (45, 12), (68, 66)),
+    ),
+    "joint, peaked": (
+        "peaked probs",
+        lambda x, k, p: sampling.top_k_top_p_sampling_from_probs(x, K, P, None, "joint"),
+        ((43, 23), (70, 76), (167, 162)),
+    ),
+    "joint, flat": (
+        "flat probs",
+        lambda x, k, p: sampling.top_k_top_p_sampling_from_probs(x, K, P, None, "joint"),
+        ((184, 173), (313, 324), (735, 727)),
+    ),
+    "top-p": (
+        "peaked probs",
+        lambda x, k, p: sampling.top_p_sampling_from_probs(x, P),
+        ((42, 18), (61, 66), (147, 142)),
+    ),
+    "min-p": (
+        "peaked probs",
+        lambda x, k, p: sampling.min_p_sampling_from_probs(x, MIN_P),
+        ((42, 19), (48, 46), (157, 154)),
+    ),
+    "top-k renormalize": (
+        "peaked probs",
+        lambda x, k, p: sampling.top_k_renorm_probs(x, K),
+        ((43, 42), (44, 43), (342, 341)),
+    ),
+    "top-p renormalize": (
+        "peaked probs",
+        lambda x, k, p: sampling.top_p_renorm_probs(x, P),
+        ((84, 80), (119, 115), (673, 664)),
+    ),
+}
+
+
+def make_inputs(kind: str, batch: int, size: int, device: torch.device) -> Iterator[Tensor]:
+    for _ in range(INPUTS):
+        logits = torch.randn(batch, size, device=device)
+        if "peaked" in kind:
+            ranks = torch.randperm(size, device=device) + 1
+            rolled = torch.stack([ranks.roll(997 * row) for row in range(batch)])
+            logits = 0.1 * logits - 2 * rolled.log()
+        logits = logits.softmax(1) if "probs" in kind else logits
+        yield logits.bfloat16() if "bf16" in kind else logits
+
+
+def draw_from_ordered(logits: Tensor, tokens: Tensor) -> Tensor:
+    probs = logits.float().softmax(1)
+    probs.masked_fill_(probs.cumsum(1) - probs >= P, 0)
+    winners = probs.div_(torch.empty_like(probs).exponential_()).argmax(1, keepdim=True)
+    return tokens.gather(1, winners)
+
+
+def torch_with_sort(logits: Tensor, k: int) -> Tensor:
+    ordered, tokens = logits.sort(descending=True)
+    return draw_from_ordered(
+        ordered.masked_fill_(ordered < ordered[:, k - 1 : k], -torch.inf), tokens
+    )
+
+
+def torch_with_topk(logits: Tensor, k: int) -> Tensor:
+    return draw_from_ordered(*logits.topk(k))
+
+
+def beside_flashinfer(device: torch.device) -> None:
+    print_header("Operation", "Batch", "Eager", "Graph", "FlashInfer, recorded", "Speedup")
+    ratios = []
+    for name, (kind, function, recorded) in FLASHINFER.items():
+        for batch, theirs in zip(BATCHES, recorded, strict=True):
+            inputs = list(make_inputs(kind, batch, VOCABULARY, device))
+            settings = (
+                torch.full((batch,), K, device=device),
+                torch.full((batch,), P, device=device),
+            )
+
+            def call(turn: int, function=function, inputs=inputs, settings=settings) -> Tensor:
+                return function(inputs[turn % INPUTS], *settings)
+
+            ours = time_eager([call], device)[0], time_graph(call, device)
+            ratios += [peer / own for peer, own in zip(theirs, ours, strict=True)]
+            peer = " / ".join(map(str, theirs))
+            print_row(name, batch, *ours, peer, " / ".join(map(speedup, ratios[-2:])))
+    mean = statistics.geometric_mean(ratios)
+    print(f"\nGeometric mean {speedup(mean)}, lowest {speedup(min(ratios))}")
+
+
+def beside_torch(name: str, inputs: list[Tensor], k: int) -> None:
+    """One row: top-k then top-p from logits. Ours has k and p for each row, as a server would."""
+    (batch, size), device = inputs[0].shape, inputs[0].device
+    top_k, top_p = torch.full((batch,), k, device=device), torch.full((batch,), P, device=device)
+
+    def ours(turn: int) -> Tensor:
+        return sampling.sample(inputs[turn % INPUTS], top_k=top_k, top_p=top_p)
+
+    drawn = inputs[0].gather(1, ours(0).long()[:, None])
+    assert ((inputs[0] > drawn).sum(1) < k).all(), "a token outside the top k was drawn"
+    peers = [
+        lambda turn, peer=peer: peer(inputs[turn % INPUTS], k)
+        for peer in (torch_with_topk, torch_with_sort)
+    ]
+    own, *theirs = time_eager([ours, *peers], device, inputs=1, rounds=3)
+    graph = time_graph(ours, device) if device.type == "cuda" else "-"
+    gains = " / ".join(speedup(each / own) for each in theirs)
+    print_row(name, f"{size:,}", batch, f"{k:,}", own, graph, *theirs, gains)
+
+
+def real_logits(rows: int) -> Tensor:
+    """What distilgpt2 predicts along the manual."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = "distilbert/distilgpt2"
+    text = "".join(page.read_text() for page in sorted(Path(__file__).parents[1].glob("docs/*.md")))
+    tokens = AutoTokenizer.from_pretrained(model)(text, return_tensors="pt").input_ids[:, :rows]
+    with torch.no_grad():
+        return AutoModelForCausalLM.from_pretrained(model)(tokens).logits[0]
+
+
+@click.command(help=__doc__)
+@click.argument("tables", nargs=-1, type=click.Choice(["flashinfer", "vocabularies", "k", "real"]))
+@click.option("--batch", "batches", type=int, multiple=True, help="Of the tables beside torch.")
+def main(tables: tuple[str, ...], batches: tuple[int, ...]) -> None:
+    device = default_device()
+    tables = tables or ("flashinfer", "vocabularies", "k")
+    batches = batches or ((1, 4) if device.type == "cpu" else BATCHES)
+    print(f"{describe(device)}. Times are in µs.\n")
+    if "flashinfer" in tables and "H100" in describe(device):
+        beside_flashinfer(device)
+        print()
+
+    shapes = []
+    if "vocabularies" in tables:
+        shapes += [("peaked", size, K) for size in (32_000, 50_257, 128_256, 262_144)]
+        shapes += [("flat", 200_019, K), ("flat bf16", 50_257, K), ("peaked bf16", VOCABULARY, K)]
+    if "k" in tables:
+        shapes += [("flat", VOCABULARY, k) for k in (1, K, 256, 1000, 20_000, VOCABULARY)]
+    titles = ("Logits", "Vocabulary", "Batch", "k", "Eager", "Graph")
+    print_header(*titles, "torch `topk`", "torch `sort`", "Speedup")
+    for kind, size, k in shapes:
+        for batch in batches:
+            beside_torch(kind, list(make_inputs(kind, batch, size, device)), k)
+    if "real" in tables:
+        logits = real_logits(INPUTS * max(batches)).to(device)
+        for batch in batches:
+            beside_torch("distilgpt2", list(logits[-INPUTS * batch :].chunk(INPUTS)), K)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Token sampling: draw from a filtered row, or write the filtered row out.
+
+Let n(i) be the count, and m(i) the share of the mass, of the entries strictly greater than entry i.
+Top-k keeps i when n(i) < k, top-p when m(i) < p, and min-p when its probability is at least `min_p`
+times the largest. So ties stay together, and every filter comes down to one cutoff value a row.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kernelgen.genscript.arguments import Access, Argument, Entry, Scalar, Tensor
+from kernelgen.genscript.dtypes import BOOL, FP32, INDICES, INT32, INT64, DType
+from kernelgen.genscript.variant import Operator, Selection, Variant
+
+MAX_VOCABULARY = 2**30
+
+
+def _setting(name: str, dtypes: tuple[DType, ...], length: str, doc: str) -> tuple[Argument, ...]:
+    """A number that comes as a tensor, or else as `shared_<name>`."""
+    return (
+        Tensor(name, dtypes, (length,), optional=True, doc=doc),
+        Scalar(f"shared_{name}", dtypes[-1]),
+    )
+
+
+@dataclass(frozen=True)
+class Sampler(Variant):
+    operator = "sampling"
+    template = "sampler"
+
+    values: DType
+
+    @property
+    def name(self) -> str:
+        return f"sampler_{self.values}"
+
+    @property
+    def filters(self) -> dict[str, DType]:
+        """The entries that write rows out, with the type that each writes."""
+        return {f"filter_to_{output}": output for output in (FP32, self.values)}
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        shape = ("rows", "vocabulary")
+        rows = (
+            Tensor("values", self.values, shape, strided=True),
+            Scalar("logits", BOOL, doc="or else probabilities, which need not sum to 1"),
+            *_setting("temperature", (FP32,), "rows", "of logits; 0 is greedy"),
+            *_setting("top_k", INDICES, "rows", "0 keeps all"),
+            *_setting("top_p", (FP32,), "rows", "1 keeps all"),
+        )
+        draws = (
+            *_setting("min_p", (FP32,), "rows", "0 keeps all"),
+            Scalar("joint", BOOL, doc="whether top-p shares out the row, or what top-k kept"),
+            Scalar("draws"),
+            Tensor("indices", INDICES, ("draws",), optional=True, doc="the row of each draw"),
+            *_setting("seed", (INT64,), "seed_count", "one, or one for each draw"),
+            *_setting("offset", (INT64,), "offset_count", "one, or one for each draw"),
+            Tensor("valid", BOOL, ("draws",), Access.MUTATE, optional=True),
+            Tensor("tokens", INT32, ("draws",), Access.OUTPUT),
+        )
+        draw = "Draw tokens in proportion to their probability, among those that the filters keep."
+        filters = (
+            Entry(
+                name,
+                "Apply top-k or top-p. Give probabilities, or with `mask` the kept logits.",
+                (*rows, Scalar("mask", BOOL), Tensor("output", output, shape, Access.OUTPUT)),
+                workspace=True,
+            )
+            for name, output in self.filters.items()
+        )
+        return (Entry("draw", draw, (*rows, *draws), workspace=True), *filters)
+
+
+def variants(selection: Selection) -> Iterator[Variant]:
+    return map(Sampler, selection.weights_dtypes)
+
+
+OPERATOR = Operator(
+    "sampling",
+    "Token sampling with temperature, top-k, top-p and min-p.",
+    variants,
+    is_prebuilt=lambda variant: True,
+)

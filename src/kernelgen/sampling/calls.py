@@ -1,0 +1,146 @@
+"""Turns the arguments that users write into those of the two kernels, and checks them."""
+
+import operator
+from typing import Any, TypeAlias
+
+import torch
+from torch import Generator, Tensor
+
+from kernelgen.genscript.operators.sampling import MAX_VOCABULARY
+from kernelgen.sampling.kernels import kernels_for
+from kernelgen.sampling.seeds import seeds_for
+
+# The tokens, or with `return_valid` the tokens and whether each is a real draw.
+Drawn: TypeAlias = Any
+Threshold: TypeAlias = Tensor | float | None
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
+
+
+def draw(
+    name: str,
+    values: Tensor,
+    indices: Tensor | None = None,
+    generator: Generator | None = None,
+    check_nan: bool = False,
+    seed: Tensor | int | None = None,
+    offset: Tensor | int | None = None,
+    return_valid: bool = False,
+    temperature: Threshold = None,
+    top_k: Threshold = None,
+    top_p: Threshold = None,
+    min_p: Threshold = None,
+    joint: bool = False,
+) -> Drawn:
+    """`name` is "logits" or "probs": what the values are, and what errors call them."""
+    values, rows = _matrix(name, values)
+    device, draws = values.device, rows
+    if indices is not None:
+        if indices.dim() != 1:
+            raise ValueError(f"indices must be 1-D, got shape {list(indices.shape)}")
+        indices, draws = indices.contiguous(), indices.shape[0]
+    if check_nan and values.isnan().any():
+        raise ValueError(f"{name} contains NaN")
+    valid = torch.empty(draws, dtype=torch.bool, device=device) if return_valid else None
+    tokens = kernels_for(values.dtype, device).draw(
+        values,
+        name == "logits",
+        *_real("temperature", temperature, rows, 1.0, _LARGEST_FLOAT),
+        *_count("top_k", top_k, rows),
+        *_real("top_p", top_p, rows, 1.0, 1.0),
+        *_real("min_p", min_p, rows, 0.0, 1.0),
+        joint,
+        draws,
+        indices,
+        *seeds_for(seed, offset, generator, draws, device),
+        valid,
+    )
+    if indices is not None:
+        tokens = tokens.to(indices.dtype)
+    return (tokens, valid) if return_valid else tokens
+
+
+def filter_rows(
+    name: str,
+    values: Tensor,
+    temperature: Threshold = None,
+    top_k: Threshold = None,
+    top_p: Threshold = None,
+    mask: bool = False,
+    keep_dtype: bool = False,
+) -> Tensor:
+    dtype = values.dtype
+    values, rows = _matrix(name, values)
+    kernels = kernels_for(values.dtype, values.device)
+    output = (kernels.filter if keep_dtype else kernels.filter_to_fp32)(
+        values,
+        name == "logits",
+        *_real("temperature", temperature, rows, 1.0, _LARGEST_FLOAT),
+        *_count("top_k", top_k, rows),
+        *_real("top_p", top_p, rows, 1.0, 1.0),
+        mask,
+    )
+    return output.to(dtype) if keep_dtype and dtype is not values.dtype else output
+
+
+def is_joint(order: str) -> bool:
+    tidied = str(order).strip().lower()
+    if tidied not in ("top_k_first", "joint"):
+        raise ValueError(f'filter_apply_order must be "top_k_first" or "joint", got {order!r}')
+    return tidied == "joint"
+
+
+def _matrix(name: str, values: Tensor) -> tuple[Tensor, int]:
+    shape = values.shape
+    if len(shape) != 2 or not 0 < shape[1] <= MAX_VOCABULARY:
+        raise ValueError(
+            f"{name} must have shape [rows, vocabulary], with 1 to {MAX_VOCABULARY:,} tokens, "
+            f"got {list(shape)}"
+        )
+    if values.dtype not in _FLOATS:
+        if not values.is_floating_point():
+            raise TypeError(f"{name} must hold floating-point numbers, got {values.dtype}")
+        values = values.float()
+    return values.detach() if values.requires_grad else values, shape[0]
+
+
+def _per_row(name: str, setting: Tensor, rows: int) -> Tensor:
+    if setting.shape != (rows,):
+        if setting.dim():
+            raise ValueError(
+                f"{name} must be a number or have shape [{rows}], one for each row, "
+                f"got shape {list(setting.shape)}"
+            )
+        setting = setting.expand(rows)
+    return setting.contiguous()
+
+
+def _real(
+    name: str, setting: Threshold, rows: int, default: float, highest: float
+) -> tuple[Tensor | None, float]:
+    if setting is None:
+        return None, default
+    if isinstance(setting, Tensor):
+        is_plain = setting.dtype is torch.float32 and not setting.requires_grad
+        return _per_row(name, setting if is_plain else setting.detach().float(), rows), default
+    if not hasattr(type(setting), "__float__"):
+        raise TypeError(f"{name} must be a number or a tensor, got {setting!r}")
+    if not 0 <= setting <= highest:
+        bounds = "from 0 to 1" if highest == 1 else "finite and not negative"
+        raise ValueError(f"{name} must be {bounds}, got {setting}")
+    return None, float(setting)
+
+
+def _count(name: str, setting: Any, rows: int) -> tuple[Tensor | None, int]:
+    if setting is None:
+        return None, 0
+    if isinstance(setting, Tensor):
+        return _per_row(name, setting, rows), 0
+    if not isinstance(setting, int):
+        if not hasattr(setting, "__index__"):
+            raise TypeError(f"{name} must be an integer or a tensor, got {setting!r}")
+        setting = operator.index(setting)
+    if setting < 0:
+        raise ValueError(f"{name} must not be negative (0 keeps every token), got {setting}")
+    return None, min(setting, MAX_VOCABULARY)

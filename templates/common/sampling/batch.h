@@ -1,0 +1,126 @@
+// A call's rows, settings and seeds, as the sampling kernels see them.
+#pragma once
+#include <float.h>
+
+#include "common/rounding.h"
+
+namespace kernelgen {
+
+// A row is cut into tiles of whole chunks. The cut depends on the row's length alone, so a draw
+// does not depend on the batch around it.
+constexpr int kChunk = 128;
+constexpr int kMaxTiles = 2048;
+
+struct Tiling {
+  int size, tile_size, tiles;
+  float unit;  // a weight of 1 in fixed point: as fine as lets a whole row's sum fit in 63 bits
+};
+
+inline Tiling tiling_for(int size) {
+  const int tile_size = kChunk * divide_up(size, kChunk * kMaxTiles);
+  return {size, tile_size, divide_up(size, tile_size), ldexpf(1, 61 - ilogb(size))};
+}
+
+template <class T>
+struct Row : Tiling {
+  const T* values;
+  int64_t stride;
+  float nothing;  // the value of a token that cannot be drawn
+
+  KERNELGEN_INLINE float operator[](int token) const { return to_float(values[token * stride]); }
+  KERNELGEN_INLINE int start_of(int tile) const { return tile * tile_size; }
+  KERNELGEN_INLINE int end_of(int tile) const { return minimum(start_of(tile + 1), size); }
+};
+
+struct Rule {
+  bool logits, joint;
+  float temperature, top_p, min_p;
+  int top_k;  // 0 if it drops nothing
+
+  KERNELGEN_INLINE bool is_valid() const {
+    return temperature >= 0 && temperature <= FLT_MAX && top_k >= 0 && top_p >= 0 && top_p <= 1 &&
+           min_p >= 0 && min_p <= 1;
+  }
+
+  // Of a row's largest value, which is infinite if the row holds a bad one.
+  KERNELGEN_INLINE bool admits(float top) const { return top < (logits ? INFINITY : 0x1p64f); }
+};
+
+struct Setting {
+  const float* per_row;
+  float shared;
+
+  KERNELGEN_INLINE float operator[](int64_t row) const { return per_row ? per_row[row] : shared; }
+};
+
+template <class T>
+struct Batch {
+  const T* values;
+  int64_t rows, row_stride, stride;
+  Tiling tiling;
+  bool logits;
+  Setting temperature, top_p;
+  const void* top_k;
+  int top_k_type;
+  int64_t shared_top_k;
+  Setting min_p = {};
+  bool joint = false;
+
+  template <class Args>
+  explicit Batch(const Args& args)
+      : values(args.values),
+        rows(args.rows),
+        row_stride(args.values_stride0),
+        stride(args.values_stride1),
+        tiling(tiling_for(args.vocabulary)),
+        logits(args.logits),
+        temperature{args.temperature, args.shared_temperature},
+        top_p{args.top_p, args.shared_top_p},
+        top_k(args.top_k),
+        top_k_type(args.top_k_type),
+        shared_top_k(args.shared_top_k) {}
+
+  KERNELGEN_INLINE Row<T> row(int64_t index) const {
+    return {tiling, values + index * row_stride, stride, logits ? -INFINITY : 0.0f};
+  }
+
+  KERNELGEN_INLINE Rule rule(int64_t index) const {
+    const int64_t k = top_k ? read_index(top_k, top_k_type, index) : shared_top_k;
+    const int useful_k = k >= tiling.size ? 0 : maximum(k, -1);
+    return {logits, joint, temperature[index], top_p[index], min_p[index], useful_k};
+  }
+};
+
+template <class T, class DrawArgs>
+Batch<T> batch_to_draw_from(const DrawArgs& args) {
+  Batch<T> batch(args);
+  batch.min_p = {args.min_p, args.shared_min_p};
+  batch.joint = args.joint;
+  return batch;
+}
+
+// The row that a draw reads, or a negative number if there is no such row.
+template <class DrawArgs>
+KERNELGEN_INLINE int64_t row_of(const DrawArgs& args, int64_t draw) {
+  const int64_t row = args.indices ? read_index(args.indices, args.indices_type, draw) : draw;
+  return row < args.rows ? row : -1;
+}
+
+// The source of all of a draw's randomness. With a seed of its own, its position has no say.
+template <class DrawArgs>
+KERNELGEN_INLINE uint64_t key_of_draw(const DrawArgs& args, int64_t draw) {
+  const bool own_seed = args.seed_count > 1, own_offset = args.offset_count > 1;
+  const int64_t seed = args.seed ? args.seed[own_seed ? draw : 0] : args.shared_seed;
+  const int64_t offset = args.offset ? args.offset[own_offset ? draw : 0] : args.shared_offset;
+  return mix(mix(mix(0, seed), offset), own_seed ? 0 : draw);
+}
+
+constexpr int kNoToken = -1;
+
+template <class DrawArgs>
+KERNELGEN_INLINE void store_draw(const DrawArgs& args, int64_t draw, int token) {
+  args.tokens[draw] = maximum(token, 0);
+  if (args.valid) args.valid[draw] = token != kNoToken;
+}
+
+}  // namespace kernelgen

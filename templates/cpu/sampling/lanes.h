@@ -1,0 +1,60 @@
+// The vector operations that sampling needs.
+#pragma once
+#include "cpu/floats.h"
+#include "common/sampling/measures.h"
+
+namespace kernelgen {
+
+// A bit for each lane in which a comparison held.
+KERNELGEN_INLINE uint32_t lanes_where(Ints holds) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(holds));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(holds));
+#else
+  uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= holds[lane] & 1 << lane;
+  return bits;
+#endif
+}
+
+KERNELGEN_INLINE float greatest_lane(Vector values) {
+#pragma GCC unroll 4
+  for (int distance = kLanes / 2; distance; distance /= 2) {
+    const Vector others = __builtin_shuffle(values, lane_numbers() ^ distance);
+    values = values < others ? others : values;
+  }
+  return values[0];
+}
+
+// 2 to a power that is not positive, within two units in the last place. Subnormals become 0.
+KERNELGEN_INLINE Vector two_to_the(Vector power) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  const Vector rounded = power + kRounder;
+  const Vector x = (power - (rounded - kRounder)) * float(M_LN2);
+  const Vector tail = 1 / 6.f + x * (1 / 24.f + x * (1 / 120.f + x * (1 / 720.f)));
+  const Vector series = 1 + x * (1 + x * (0.5f + x * tail));
+  return power >= -126 ? Vector(Bits(series) + (Bits(rounded) << 23)) : Vector{};
+}
+
+KERNELGEN_INLINE Vector weigh(const Weights& weights, Vector values) {
+  return weights.logits ? two_to_the((values - weights.top) * weights.scale)
+                        : values * weights.scale;
+}
+
+// Calls `body(values, token)` for each vector of a tile. Lanes past the row's end hold nothing.
+template <class T, class Body>
+KERNELGEN_INLINE void for_each_vector(const Row<T>& row, int tile, const Body& body) {
+  const int end = row.end_of(tile);
+  int token = row.start_of(tile);
+  for (; row.stride == 1 && token + kLanes <= end; token += kLanes) {
+    body(load(row.values, {token, kLanes}).lanes, token);
+  }
+  for (; token < end; token += kLanes) {
+    Vector values = Floats(row.nothing).lanes;
+    for (int at = token; at < minimum(token + kLanes, end); ++at) values[at - token] = row[at];
+    body(values, token);
+  }
+}
+
+}  // namespace kernelgen

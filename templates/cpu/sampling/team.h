@@ -1,0 +1,148 @@
+// One thread as the Team of common/sampling/search.h.
+#pragma once
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/sampling/lanes.h"
+#include "common/sampling/search.h"
+
+namespace kernelgen {
+
+template <class T>
+struct Team {
+  const Row<T> row;
+  float top, lowest_top = INFINITY;
+  Mass mass;
+  bool is_listed = false;
+  int listed = 0;
+  float tops[kMaxTiles];
+  Amount amounts[maximum(kMaxTiles, Bins::kMost)];  // of each tile, or each bin
+  float values[kListSize];
+  int tokens[kListSize];
+
+  Team(Row<T> source, const Rule& rule) : row(source), top(source.nothing) {
+    Ints is_good = ~Ints{};
+    for (int tile = 0; tile < row.tiles; ++tile) {
+      Vector highest = Floats(source.nothing).lanes;
+      for_each_vector(source, tile, [&](Vector lanes, int) {
+        highest = highest < lanes ? lanes : highest;
+        is_good = lanes >= source.nothing ? is_good : Ints{};
+      });
+      tops[tile] = greatest_lane(highest);
+      top = maximum(top, tops[tile]);
+      lowest_top = minimum(lowest_top, tops[tile] > source.nothing ? tops[tile] : INFINITY);
+    }
+    if (lanes_where(~is_good)) top = INFINITY;
+    mass = {Weights::under(rule).below(top), row.unit};
+  }
+
+  // Calls `body(value, token)` for a tile's values from `low` to `high`.
+  template <class Body>
+  KERNELGEN_INLINE void for_each_between(int tile, float low, float high, const Body& body) const {
+    if (tops[tile] < low) return;
+    for_each_vector(row, tile, [&](Vector lanes, int token) {
+      uint32_t found = lanes_where(lanes >= low) & lanes_where(lanes <= high);
+      for (; found; found &= found - 1) {
+        const int at = token + __builtin_ctz(found);
+        if (at < row.size) body(row[at], at);
+      }
+    });
+  }
+
+  Place locate(int count, Amount target) const {
+    Amount before = 0;
+    for (int index = 0; index < count; before += amounts[index++]) {
+      if (before + amounts[index] >= target) return {index, before, amounts[index]};
+    }
+    return {-1};
+  }
+
+  template <Source kSource, class Measure>
+  Place histogram(Bins bins, Measure measure, Amount target) {
+    const int count = bins.index_of(bins.low) + 1;
+    std::fill_n(amounts, count, 0);
+    const auto add = [&](float value, int = 0) {
+      const uint32_t rank = rank_of(value);
+      if (bins.holds(rank)) amounts[bins.index_of(rank)] += measure(value);
+    };
+    if constexpr (kSource == Source::kTops) {
+      std::for_each_n(tops, row.tiles, add);
+    } else if constexpr (kSource == Source::kList) {
+      std::for_each_n(values, listed, add);
+    } else {
+      const float low = value_at(bins.low), high = value_at(bins.high);
+      for (int tile = 0; tile < row.tiles; ++tile) for_each_between(tile, low, high, add);
+    }
+    return locate(count, target);
+  }
+
+  bool list_from(float floor) {
+    listed = 0;
+    for (int tile = 0; tile < row.tiles && listed <= kListSize; ++tile) {
+      for_each_between(tile, floor, top, [&](float value, int token) {
+        if (listed++ >= kListSize) return;
+        values[listed - 1] = value;
+        tokens[listed - 1] = token;
+      });
+    }
+    return is_listed = listed <= kListSize;
+  }
+
+  template <class Measure>
+  float cutoff_in_list(Measure measure, Amount target, float floor) {
+    return narrow<Source::kList>(*this, measure, target, 0, floor);
+  }
+
+  Amount mass_in_list(float floor) const {
+    Amount sum = 0;
+    for (int at = 0; at < listed; ++at) sum += values[at] >= floor ? mass(values[at]) : 0;
+    return sum;
+  }
+
+  Amount mass_of(int tile, float floor) const {
+    if (tops[tile] < floor) return 0;
+    Vector weight = {};
+    for_each_vector(row, tile, [&](Vector lanes, int) {
+      weight += lanes >= floor ? weigh(mass.weights, lanes) : Vector{};
+    });
+    return mass.of_weight(sum_lanes(weight));
+  }
+
+  Amount weigh_tiles(float floor) {
+    Amount sum = 0;
+    for (int tile = 0; tile < row.tiles; ++tile) sum += amounts[tile] = mass_of(tile, floor);
+    return sum;
+  }
+
+  Amount reweigh_tiles(float floor, Amount budget) {
+    Amount sum = std::accumulate(amounts, amounts + row.tiles, Amount(0));
+    for (int tile = 0; tile < row.tiles && sum >= budget; ++tile) {
+      sum -= amounts[tile];
+      sum += amounts[tile] = mass_of(tile, floor);
+    }
+    return sum;
+  }
+
+  int tile_at(Amount target) const { return maximum(locate(row.tiles, target).index, 0); }
+  int first_top_tile() const { return std::max_element(tops, tops + row.tiles) - tops; }
+
+  template <class Bidder>
+  int best_in_list(float floor, Bidder bidder) const {
+    Bid best = 0;
+    for (int at = 0; at < listed; ++at) {
+      if (values[at] >= floor) best = maximum(best, bidder(values[at], tokens[at]));
+    }
+    return token_of(best);
+  }
+
+  template <class Bidder>
+  int best_in_tile(int tile, float floor, Bidder bidder) const {
+    Bid best = 0;
+    for_each_between(tile, floor, top, [&](float value, int token) {
+      best = maximum(best, bidder(value, token));
+    });
+    return token_of(best);
+  }
+};
+
+}  // namespace kernelgen
