@@ -112,7 +112,7 @@ def torch_side(bags: EmbeddingBags, batch: int) -> Side:
 
 
 def measure(
-    workload: Workload, name: str, device: torch.device
+    workload: Workload, name: str, device: torch.device, steps: bool
 ) -> Iterator[tuple[str, float, float]]:
     """What was timed, the peer's time and ours."""
     feature = FEATURES[name]
@@ -136,15 +136,16 @@ def measure(
 
         return call
 
-    for side in sides[: 2 if has_fbgemm else 0]:  # SparseAdam's rule is not quite either of ours
-        step(side)(0)
+    if steps and has_fbgemm:  # SparseAdam's rule is not quite either of ours
+        for side in sides[:2]:
+            step(side)(0)
     ours, theirs = (side.look_up(*batches[0]).detach() for side in sides[:2])
     error = float((ours - theirs).norm() / theirs.norm())
     assert error < 1e-4, f"{name}: the outputs after a step differ by {error}"
     del ours, theirs
 
     for title, make in {"forward": forward, "step": step}.items():
-        if feature.lookup or title == "step":
+        if steps if title == "step" else feature.lookup:
             own, *others = timing.time_eager([*map(make, sides)], device, INPUTS, rounds=5)
             yield f"{name} {title}", min(others), own
 
@@ -152,15 +153,18 @@ def measure(
 @click.command(help=__doc__)
 @click.option("--device", type=torch.device, default=timing.default_device)
 @click.option("--feature", "features", type=click.Choice(list(FEATURES)), multiple=True)
+@click.option("--steps/--no-steps", default=True, help="Time training steps too.")
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
-def main(device: torch.device, features: tuple[str, ...], names: tuple[str, ...]) -> None:
+def main(
+    device: torch.device, features: tuple[str, ...], steps: bool, names: tuple[str, ...]
+) -> None:
     names = names or (ON_CPU if device.type == "cpu" else ON_GPU)
     print(f"{timing.describe(device)}. The peer's time / ours, in µs.\n")
     timing.print_header("", *names, "Geometric mean", "Least")
     for feature in features or FEATURES:
         rows = defaultdict(list)
         for name in names:
-            for title, theirs, ours in measure(WORKLOADS[name].on(device), feature, device):
+            for title, theirs, ours in measure(WORKLOADS[name].on(device), feature, device, steps):
                 rows[title].append((theirs, ours))
             gc.collect()  # two sets of a peer's tables may not fit
         for title, times in rows.items():

@@ -214,3 +214,22 @@ def test_shared_memory_and_a_replaced_tensor_are_what_lookups_read():
     assert all(table.is_shared() for table in bags.weights)
     bags.weight.item.data = torch.full((9, 16), 7.0)
     assert bags(torch.tensor([0, 0]), torch.tensor([0, 1, 2]))[0, 3:].eq(7).all()
+
+
+def test_swapping_tensors_in_and_out_loses_no_weights(hardware):
+    bags = EmbeddingBags(PLAIN, device=hardware)
+    batch = oracle.random_batch(bags, 5, 4)
+    expected = bags(*batch)
+    zeros = torch.zeros(9, 16, device=hardware, requires_grad=True)
+    swapped = torch.func.functional_call(bags, {"weight.item": zeros}, batch)
+    swapped.sum().backward()
+    assert zeros.grad.any()
+    assert not swapped[:, 3:].any()
+    assert torch.equal(bags(*batch), expected)
+
+    optimizer, backup = optim.Adagrad(bags), bags.weight.item.data
+    bags.weight.item.data = torch.zeros_like(backup)
+    assert torch.equal(bags(*batch), swapped)
+    bags.weight.item.data = backup
+    assert torch.equal(bags(*batch), expected)
+    oracle.check_step(copy.copy(bags), optimizer, oracle.adagrad, 1, [batch])

@@ -81,6 +81,16 @@ def test_asking_for_another_gradient_trains_no_table(device):
     assert optimizer.step_count == 0
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("batch", [0, 2])
+def test_gradients_of_a_batch_without_ids_are_zero(device, batch, sparse):
+    bags = EmbeddingBags([Table(3, 2)], "mean", device, sparse=sparse)
+    indices, offsets, weights = weighted_batch(bags, batch, length=0)
+    bags(indices, offsets, weights).sum().backward()
+    assert weights.grad.shape == (0,)
+    assert bags.weight.table0.grad.to_dense().tolist() == [[0, 0]] * 3
+
+
 def test_only_the_winner_of_each_column_gets_gradient(device):
     bags = EmbeddingBags([Table(3, 2)], "max", device)
     bags.weights[0].copy_(torch.tensor([[-1.0, -5.0], [-3.0, -2.0], [9.0, 9.0]]))

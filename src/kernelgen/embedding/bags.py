@@ -226,13 +226,21 @@ class EmbeddingBags(nn.Module):
         self._lookups = Lookups(layout, storage, self.pooling, self.bad_ids == "skip")
         self._gradients = Gradients(self._lookups)
         self._description = exported.describe(self)
-        self._gather()
+        self._point_parameters()
         if self._trainer is not None:
             self._trainer.follow(self._lookups)
             self._listen_for_zero_grad(self._trainer)
 
     @torch.inference_mode(False)
     def _gather(self) -> None:
+        """Take in replaced tensors. The old ones are not written to: they may be swapped back."""
+        lookups, parameters = self._lookups, self._table_parameters()
+        if self._trainer is not None and not all(isinstance(p, nn.Parameter) for p in parameters):
+            raise TypeError("a fused optimizer's tables cannot be replaced by plain tensors")
+        lookups.storage[:] = storage_for(lookups.layout, parameters, lookups.device)
+        self._point_parameters()
+
+    def _point_parameters(self) -> None:
         gather_into(self._lookups.layout, self._lookups.storage, self.weight._parameters)
         self._addresses = [parameter.data_ptr() for parameter in self._table_parameters()]
         if self._trainer is not None:
@@ -265,6 +273,12 @@ class EmbeddingBags(nn.Module):
             super()._load_from_state_dict(state_dict, prefix, *arguments)
         finally:
             self._parameters = listeners
+
+    def __copy__(self) -> Self:
+        """It shares the parameters, and so their optimizer."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _handle=tracing.register(twin))
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the weights, and ordinary gradients."""

@@ -72,7 +72,8 @@ class Group:
         for index, place in self.places.items():
             tensor = tensors[index]
             is_placed = tensor.data_ptr() == first.data_ptr() + place.first_weight * size
-            if not (is_placed and tensor.is_contiguous()):
+            is_placed &= tensor.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
+            if not (is_placed and tensor.is_contiguous() and tensor.dtype == self.dtype):
                 return None
         return first.as_strided((self.weight_count,), (1,))
 

@@ -80,7 +80,8 @@ def gather_into(
             if parameter.data_ptr() != view.data_ptr():
                 view.copy_(parameter.detach())
             parameter.data = view
-        vars(parameter)["__reduce_ex__"] = partial(_pickle_alone, weakref.ref(parameter))
+        if isinstance(parameter, nn.Parameter):  # torch.func swaps in plain tensors
+            vars(parameter)["__reduce_ex__"] = partial(_pickle_alone, weakref.ref(parameter))
 
 
 def _pickle_alone(reference: Callable[[], Any], _: int) -> tuple[Any, ...]:

@@ -79,8 +79,8 @@ def _check(setting: Setting, value: object) -> None:
     name = setting.name
     if setting.is_optional and (value is not None) != setting.is_on:
         raise ValueError(
-            f"whether {name} is None chooses the kernel, so it is None for all the tables and for "
-            f"good, or for none. To change it, give the optimizer itself a number; got {value!r}"
+            f"whether {name} is None chooses the kernel, so it cannot be {value!r} here. To vary "
+            f"it by table or over time, construct the optimizer with a number for {name}"
         )
     if not setting.is_on or (isinstance(value, Tensor) and value.numel() == 1):
         return

@@ -46,7 +46,7 @@ def forward(
         shape = [(offsets.numel() - 1) // len(widths), sum(widths)]
     batch = indices, offsets, sample_weights, sizes
     output: Tensor
-    if torch.compiler.is_exporting():
+    if torch.compiler._is_exporting_flag:  # in torch 2.11, is_exporting() is true of any tracing
         output = embedding_bags(bags._table_parameters(), *batch, bags._description, shape, dtype)
         return output
 

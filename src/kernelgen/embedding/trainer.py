@@ -123,9 +123,10 @@ class Trainer:
     def update(self) -> None:
         """Update each row once, with the sum of its recorded gradients."""
         if batches := self._sound_batches():
+            pairs = zip(self.lookups.storage, self.states.flats, strict=True)
             self._ready_kernels().updates.run(
                 merge(batches),
-                self._operands,
+                [[weights, *flats] for weights, flats in pairs],
                 self.states.numbers,
                 self.states.clock,
                 self.carrier.factor,
@@ -134,12 +135,9 @@ class Trainer:
         self.discard()
 
     def _prepare_device(self) -> None:
-        lookups = self.lookups
-        pairs = zip(lookups.storage, self.states.flats, strict=True)
-        self._operands = [[weights, *flats] for weights, flats in pairs]
         # None is ever dropped, since a CUDA graph may hold the addresses of its records.
         self._known_kernels: dict[tuple[Optimizer, frozenset[int]], _Kernels] = {}
-        self.compiled_anchor = torch.zeros(1, device=lookups.device, requires_grad=True)
+        self.compiled_anchor = torch.zeros(1, device=self.lookups.device, requires_grad=True)
         accept = partial(Trainer._accept_offers, weakref.proxy(self))
         self.compiled_anchor.register_post_accumulate_grad_hook(accept)  # type: ignore[no-untyped-call]
 
