@@ -2,6 +2,7 @@
 
 It is changed in these ways:
 - bf16 is computed as bf16. As shipped, the interpreter does arithmetic on its bits.
+- A comparison gives a bool. As shipped, it turns into its operands' type when it is broadcast.
 - Loop counters and annotated scalars have the types that the compiler gives them.
 - A load or store outside the launch's tensors raises, as does a grid larger than the chip.
 - Programs run last to first, so that none can rely on an earlier one.
@@ -62,7 +63,9 @@ def _prepare():
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)  # its asserts are off
     _compute_in_bf16(interpreter, builder)
+    _type_comparisons(interpreter, builder)
     _check_addresses(builder)
+    _remember_types(tl)
     # As shipped, every launch and every call of a helper patches the language anew, which is slow.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     tl.tensor.__index__ = lambda self: self.handle.data.item()  # for NumPy 2.4
@@ -95,6 +98,20 @@ def _compute_in_bf16(interpreter, builder):
     builder.get_bf16 = lambda value: cast(builder.get_fp32(value), tl.bfloat16)
 
 
+def _type_comparisons(interpreter, builder):
+    import triton.language as tl
+
+    def binary_op(left, right, function):
+        result = function(left.data, right.data)
+        if result.dtype == bool:
+            return interpreter.TensorHandle(result, tl.int1)
+        return interpreter.TensorHandle(
+            result.astype(left.data.dtype, copy=False), left.dtype.scalar
+        )
+
+    builder.binary_op = binary_op
+
+
 def _check_addresses(builder):
     load, store = builder.create_masked_load, builder.create_masked_store
 
@@ -115,6 +132,27 @@ def _check_addresses(builder):
         return store(pointers, value, mask, *rest)
 
     builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
+
+
+def _remember_types(tl):
+    """Describing each result's type from scratch takes half of the interpreter's time."""
+    make_block, make_tensor = tl.block_type.__init__, tl.tensor.__init__
+    blocks, tensors = {}, {}
+
+    def block(self, element, shape):
+        key = (element.name, *map(int, shape))
+        if key not in blocks:
+            make_block(self, element, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, dtype):
+        if dtype.name not in tensors:
+            make_tensor(self, None, dtype)
+            tensors[dtype.name] = dict(vars(self))
+        vars(self).update(tensors[dtype.name], handle=handle)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block, tensor
 
 
 def _typed_range(*bounds, **hints):

@@ -26,8 +26,11 @@ entry's arguments and named sizes by keyword, outputs included:
         with reporting(fault) as reports:
             scale_rows[grid(x.device, rows)](x, y, reports, call, rows, TILE=1024)
 
+A template that sets a `pipeline`, as the embedding's do, has its signatures and host function
+written for it, and gets a C++ launcher.
+
 A kernel with `tl.dot` takes `grid(..., cube=True)`. The chips have no fp64, and a 910B no unsigned
-types wider than a byte. The interpreter takes about 30 microseconds an operation, whatever the
+types wider than a byte. The interpreter takes tens of microseconds an operation, whatever the
 tile's size, so wide tiles make quick tests.
 """
 
