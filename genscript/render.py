@@ -9,9 +9,12 @@ from pathlib import Path
 import jinja2
 
 from kernelgen.genscript import spelling
-from kernelgen.genscript.backends import Backend
+from kernelgen.genscript.backends import ASCEND, Backend
+from kernelgen.genscript.chips import LaunchTarget
 from kernelgen.genscript.errors import TemplateError
 from kernelgen.genscript.faults import FAULT
+from kernelgen.genscript.pipeline import Kernel, Pipeline
+from kernelgen.genscript.triton_spelling import TritonSpeller
 from kernelgen.genscript.variant import Operator, Variant
 
 TEMPLATES = Path(__file__).parent.parent / "templates"
@@ -30,6 +33,7 @@ def _environment(folder: Path) -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.globals.update(spelling=spelling, fault=FAULT)
+    environment.globals.update(Kernel=Kernel, Pipeline=Pipeline, TritonSpeller=TritonSpeller)
     environment.filters["member"] = spelling.member
     environment.filters["repr"] = repr
     return environment
@@ -82,8 +86,29 @@ def render_variant(variant: Variant, backend: Backend, files: Files | None = Non
     return files
 
 
+def pipeline_of(variant: Variant) -> Pipeline | None:
+    """The one that its Ascend template sets. Without one, only Python can launch the variant."""
+    template = _environment(TEMPLATES).get_template(variant.source_template(ASCEND))
+    return getattr(template.make_module({"variant": variant, "backend": ASCEND}), "pipeline", None)
+
+
+def render_launcher(variant: Variant, target: LaunchTarget) -> Files:
+    """C++ that starts the variant's Ascend kernels, if they form a pipeline."""
+    if (pipeline := pipeline_of(variant)) is None:
+        return {}
+    context = {"variant": variant, "pipeline": pipeline, "target": target}
+    return {
+        f"{ASCEND.name}/{variant.operator}/{variant.name}_{name}": render_template(
+            f"ascend/{name}.j2", variant.origin, **context
+        )
+        for name in ("launcher.h", "launcher.cpp")
+    }
+
+
 def render_package(
-    backends: Iterable[Backend], operators: Mapping[Operator, Sequence[Variant]]
+    backends: Iterable[Backend],
+    operators: Mapping[Operator, Sequence[Variant]],
+    launch_target: LaunchTarget | None = None,
 ) -> Files:
     """An importable package: `<backend>.<operator>.<variant>`."""
     records = "kernelgen.genscript.backends"
@@ -104,4 +129,6 @@ def render_package(
             )
             for variant in variants:
                 render_variant(variant, backend, files)
+                if launch_target and backend is ASCEND:
+                    files |= render_launcher(variant, launch_target)
     return files

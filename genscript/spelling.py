@@ -8,7 +8,7 @@ from kernelgen.genscript.expressions import Kind, Rank, Value
 from kernelgen.genscript.optimizer import identifier
 from kernelgen.genscript.program import Program
 
-_ATOM = 9
+ATOM = 9
 _INFIX = {"add": ("+", 1), "subtract": ("-", 1), "multiply": ("*", 2), "divide": ("/", 2)}
 
 
@@ -77,27 +77,27 @@ class Speller:
         if name is None:
             return self._expand(value, in_uniform_code)
         is_exported = value.rank is Rank.UNIFORM and not in_uniform_code
-        return self.language.exported.format(name) if is_exported else name, _ATOM
+        return self.language.exported.format(name) if is_exported else name, ATOM
 
     def _expand(self, value: Value, in_uniform_code: bool) -> tuple[str, int]:
         """The text of a value, and how tightly that text binds."""
         language = self.language
         if value.op == "constant":
-            return self._literal(value, in_uniform_code), _ATOM
+            return self._literal(value, in_uniform_code), ATOM
         if value.op == "state":
             form = language.row_state if value.rank is Rank.ROW else language.element_state
-            return form.format(member(str(value.payload))), _ATOM
+            return form.format(member(str(value.payload))), ATOM
         if not value.operands:
-            return language.formats[value.op].format(member(str(value.payload))), _ATOM
+            return language.formats[value.op].format(member(str(value.payload))), ATOM
         operands = [self._spell(operand, in_uniform_code) for operand in value.operands]
         if value.op in _INFIX:
             symbol, binding = _INFIX[value.op]
             left, right = _bracket(operands[0], binding), _bracket(operands[1], binding + 1)
             return f"{left} {symbol} {right}", binding
         if value.op in ("negative", "broadcast"):
-            return language.formats[value.op].format(_bracket(operands[0], _ATOM)), _ATOM
+            return language.formats[value.op].format(_bracket(operands[0], ATOM)), ATOM
         call = f"{value.op}({', '.join('{}' for _ in operands)})"
-        return language.formats.get(value.op, call).format(*(text for text, _ in operands)), _ATOM
+        return language.formats.get(value.op, call).format(*(text for text, _ in operands)), ATOM
 
     def _literal(self, value: Value, in_uniform_code: bool) -> str:
         number = value.payload

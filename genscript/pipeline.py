@@ -1,0 +1,97 @@
+"""An entry as Ascend kernels that all take its argument list, so Python and C++ can launch them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from kernelgen.genscript.arguments import Entry, Tensor
+from kernelgen.genscript.dtypes import BOOL, FP64, INT32, INT64, UINT8, DType
+from kernelgen.genscript.errors import SpecError
+
+_INTEGERS = {INT64: "i64", INT32: "i32", UINT8: "u8", BOOL: "i1"}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One argument of the kernels, with the expression that each launcher passes for it."""
+
+    name: str
+    dtype: DType
+    is_pointer: bool
+    python: str
+    cpp: str
+
+    @property
+    def triton_type(self) -> str:
+        return "*" * self.is_pointer + _INTEGERS.get(self.dtype, str(self.dtype))
+
+    @property
+    def declaration(self) -> str:
+        """Left to itself, Triton types a number by its size and compiles again when it grows."""
+        return self.name if self.is_pointer else f"{self.name}: tl.{self.dtype.torch_name}"
+
+    @property
+    def size(self) -> int:
+        return 8 if self.is_pointer else self.dtype.size
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    on_every_core: bool = True
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """What a template calls `pipeline`: kernels that run one after another.
+
+    They share `workspace`, which starts as zeros. Its length in 64-bit words is an expression over
+    the entry's sizes and `cores`, valid in Python and in C++. A tile has `ROWS` x `COLUMNS`
+    elements, at most `tile_size`.
+    """
+
+    entry: Entry
+    kernels: list[Kernel]
+    workspace_words: str = "0"
+    tile_size: int = 2048
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        """Widest first, which leaves no padding between them."""
+        entry = self.entry
+        found = [each for tensor in entry.tensors for each in _tensor_parameters(tensor)]
+        found.append(Parameter("workspace", INT64, True, "workspace", "workspace"))
+        found += [Parameter(name, INT64, False, name, f"args.{name}") for name in entry.sizes]
+        for scalar in entry.scalars:
+            name, is_narrow = scalar.name, scalar.dtype.size < 4  # the scalar unit is slow on those
+            dtype, value = (INT32, f"int({name})") if is_narrow else (scalar.dtype, name)
+            found.append(Parameter(name, dtype, False, value, f"args.{name}"))
+        found.append(Parameter("cores", INT32, False, "cores", "cores"))
+        return sorted(found, key=lambda each: -each.size)
+
+    def c_type(self, tensor: Tensor) -> str:
+        return replace(tensor, dtype=tensor.dtypes[-1]).c_type
+
+
+def _tensor_parameters(tensor: Tensor) -> list[Parameter]:
+    if tensor.strided:
+        raise SpecError(f"{tensor.name!r} is strided, which an Ascend pipeline does not take")
+    name = value = tensor.name
+    dtype = tensor.dtypes[-1]  # Triton compiles for the type it is given; C++ offers only this one
+    if dtype is FP64:  # the chips have none, so kernels read the bits
+        dtype, value = INT64, f"{name}.view(torch.int64)"
+    if not tensor.optional:
+        return [Parameter(name, dtype, True, value, f"args.{name}")]
+    # Triton would drop a None from the signature, and compile a kernel for each combination.
+    value = f"ascend.absent(torch.{dtype.torch_name}, device) if {name} is None else {value}"
+    return [
+        Parameter(name, dtype, True, value, f"args.{name}"),
+        Parameter(
+            f"has_{name}", INT32, False, f"int({name} is not None)", f"args.{name} != nullptr"
+        ),
+    ]
+
+
+def tile_shape(size: int, widest: int = 128) -> tuple[int, int]:
+    """Rows and columns, for rows of up to `widest` elements. Wider rows take several tiles."""
+    columns = next((each for each in (32, 64, 128) if widest <= each), 256)
+    return min(size // columns, 32), columns

@@ -1,0 +1,114 @@
+"""Writes traced expressions as Triton, for templates/ascend.
+
+A per-row value is a column, `[ROWS, 1]`, and a per-element value a tile. The chips have no fp64, so
+uniform code holds each float as a pair, with the arithmetic of templates/ascend/pairs.py.j2.
+"""
+
+import math
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kernelgen.genscript.expressions import COMPARISONS, Kind, Rank, Value
+from kernelgen.genscript.program import Method, Stage
+from kernelgen.genscript.spelling import ATOM, Language, Speller
+
+TRITON = Language(
+    formats={
+        "weight": "weight",
+        "gradient": "summed",
+        "first_half": "first_half",
+        "setting": "{}setting",
+        "step": "step",
+        "width": "width",
+        "negative": "(-{})",
+        "broadcast": "{}",
+        "abs": "tl.abs({})",
+        "sqrt": "tl.sqrt({})",
+        "exp": "tl.exp({})",
+        "log": "tl.log({})",
+        "floor": "tl.floor({})",
+        "minimum": "tl.minimum({}, {})",
+        "maximum": "tl.maximum({}, {})",
+        "where": "tl.where({}, {}, {})",
+        "less": "({} < {})",
+        "less_equal": "({} <= {})",
+        "equal": "({} == {})",
+        "not_equal": "({} != {})",
+        "both": "({} & {})",
+        "either": "({} | {})",
+        "negate": "({} == 0)",
+        "to_float": "tl.cast({}, tl.float32)",
+        "to_int": "tl.cast({}, tl.int64)",
+        "to_bool": "({} != 0)",
+    },
+    exported="{}",
+    row_state="{}stored",
+    element_state="{}stored",
+    single="{}",
+    infinity="INFINITY",
+    booleans=("False", "True"),
+)
+
+_LOGIC = ("both", "either", "negate")
+
+
+@dataclass(frozen=True)
+class TritonSpeller(Speller):
+    language: Language = TRITON
+
+    def results(self, method: Method) -> list[Value]:
+        return [*method.assigned.values(), *method.largest.values(), method.result]
+
+    def addends(self, stage: Stage) -> list[Value]:
+        return [total.operands[0] for total in stage.sums]
+
+    def inputs(self, values: Iterable[Value], in_pass: bool = False) -> set[Value]:
+        """The leaves and uniform values that `values` read, or that their own pass reads."""
+        seen: set[Value] = set()
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value not in seen and (value.rank is Rank.ELEMENT or not in_pass):
+                seen.add(value)
+                pending += value.operands if value.rank > Rank.UNIFORM else ()
+        return {each for each in seen if each.rank is Rank.UNIFORM or not each.operands}
+
+    def reads(
+        self, values: Iterable[Value], op: str, name: str | None = None, in_pass: bool = False
+    ) -> bool:
+        return any((each.op, each.payload) == (op, name) for each in self.inputs(values, in_pass))
+
+    def _expand(self, value: Value, in_uniform_code: bool) -> tuple[str, int]:
+        has_floats = any(each.kind is Kind.FLOAT for each in (value, *value.operands))
+        if in_uniform_code and has_floats and value.op != "setting":
+            return self._on_pairs(value), ATOM
+        if value.rank is Rank.ELEMENT and value.op in (*COMPARISONS, *_LOGIC, "where"):
+            return self._on_truth_as_floats(value), ATOM
+        return super()._expand(value, in_uniform_code)
+
+    def _on_pairs(self, value: Value) -> str:
+        if value.op == "constant":
+            assert isinstance(value.payload, float)
+            high = _rounded_to_fp32(value.payload)
+            low = _rounded_to_fp32(value.payload - high) if math.isfinite(high) else 0.0
+            parts = (Value("constant", value.rank, value.kind, payload=x) for x in (high, low))
+            return f"pair({', '.join(self._literal(part, True) for part in parts)})"
+        operands = (self._spell(operand, True)[0] for operand in value.operands)
+        return f"pair_{value.op}({', '.join(operands)})"
+
+    def _on_truth_as_floats(self, value: Value) -> str:
+        operands = [self._spell(operand, False)[0] for operand in value.operands]
+        form = self.language.formats[value.op]
+        if value.op == "where":
+            return form.format(f"{operands[0]} != 0", *operands[1:])
+        if value.op in _LOGIC:
+            operands = [f"({text} != 0)" for text in operands]
+        return self.language.formats["to_float"].format(form.format(*operands))
+
+
+def _rounded_to_fp32(number: float) -> float:
+    try:
+        return float(struct.unpack("<f", struct.pack("<f", number))[0])
+    except OverflowError:
+        return math.copysign(math.inf, number)
