@@ -11,6 +11,7 @@ from kernelgen.build.cache import cache_folder
 from kernelgen.build.package import GENERATED, Request
 from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.genscript.backends import BACKENDS
+from kernelgen.genscript.chips import MODES
 from kernelgen.genscript.dtypes import FLOATS
 from kernelgen.genscript.errors import KernelgenError
 from kernelgen.genscript.operators import find_operator, operator_names
@@ -50,6 +51,16 @@ def _request_options(command: Command) -> Command:
         _spec_option,
         click.option("--optimizer", "optimizers", multiple=True, help="A spec's class name."),
         _choices("--weights-dtype", "weights_dtypes", list(map(str, FLOATS))),
+        click.option(
+            "--arch",
+            help="An Ascend chip such as Ascend910B4, to add C++ launchers for; or the one target "
+            "to compile for, such as gfx942, sm_90 or avx2.",
+        ),
+        click.option(
+            "--launch-mode",
+            type=click.Choice(list(MODES), case_sensitive=False),
+            help="How those launchers start kernels. Default: simd.",
+        ),
         click.option(
             "--out",
             type=click.Path(file_okay=False, path_type=Path),

@@ -78,6 +78,13 @@ def _find_compiler():
         PATH=f"{FAKE_TOOLKIT}{os.pathsep}{os.environ['PATH']}",
         TRITON_CACHE_DIR=str(toolkit.LOWERED),
     )
+    import triton
+
+    def compile_without_device(source, target, options):
+        context = (target.arch, 24, (False, 24, 48), 1152)  # what the driver would read from it
+        return triton.compiler.compile(source, target, options | {"block_compile_context": context})
+
+    triton.compile = compile_without_device
 
 
 def _explaining_failure(function, *arguments):
@@ -107,6 +114,5 @@ def _lower(launch, chip, options):
         for name, value in launch.constants
     }
     source = triton.compiler.ASTSource(kernel, dict(launch.signature), constants)
-    context = (chip, 24, (False, 24, 48), 1152)  # what the driver would read from the device
-    options = {**dict(launch.options), **options, "block_compile_context": context}
+    options = {**dict(launch.options), **options}
     return triton.compile(source, GPUTarget("npu", chip, 0), options).asm["npubin"].decode()

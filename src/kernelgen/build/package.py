@@ -4,15 +4,27 @@ import os
 import re
 import runpy
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelgen.build.ascend import compile_ahead
 from kernelgen.build.compile import Progress, Unit, compile_units
 from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.build.verify import open_library
 from kernelgen.genscript import spec
-from kernelgen.genscript.backends import BACKENDS, Backend
+from kernelgen.genscript.backends import (
+    ASCEND,
+    BACKENDS,
+    CPU,
+    CUDA,
+    HIP,
+    Backend,
+    Target,
+    cuda_target,
+    hip_target,
+)
+from kernelgen.genscript.chips import LaunchTarget
 from kernelgen.genscript.dtypes import FLOATS, DType
 from kernelgen.genscript.errors import KernelgenError, SpecError, UnsupportedToolchain
 from kernelgen.genscript.operators import find_operator, operator_names
@@ -34,13 +46,39 @@ class Request:
     spec_files: Sequence[Path] = ()
     optimizers: Sequence[str] = ()
     weights_dtypes: Sequence[str] = ()
+    arch: str | None = None
+    launch_mode: str | None = None
 
     @property
     def names_variants(self) -> bool:
         return bool(self.spec_files or self.optimizers or self.weights_dtypes)
 
     def chosen_backends(self) -> list[Backend]:
-        return [BACKENDS[name] for name in dict.fromkeys(self.backends or BACKENDS)]
+        return self.named_backends() or list(BACKENDS.values())
+
+    def named_backends(self) -> list[Backend]:
+        """An arch implies its backend."""
+        named = [BACKENDS[name] for name in dict.fromkeys(self.backends)]
+        if self.arch is None:
+            return named
+        owner, _ = parse_arch(self.arch, self.launch_mode)
+        if named and owner not in named:
+            raise KernelgenError(f"--arch {self.arch} needs --backend {owner.name}")
+        return named or [owner]
+
+    def launch_target(self) -> LaunchTarget | None:
+        target = None if self.arch is None else parse_arch(self.arch, self.launch_mode)[1]
+        if isinstance(target, LaunchTarget):
+            return target
+        if self.launch_mode:
+            raise KernelgenError("--launch-mode needs an Ascend chip, such as --arch Ascend910B4")
+        return None
+
+    def targets(self, backend: Backend) -> list[Target]:
+        owner, target = (None, None) if self.arch is None else parse_arch(self.arch)
+        if owner is backend and isinstance(target, Target):
+            return [target]
+        return TOOLCHAINS[backend.name].install_targets()
 
     def chosen_optimizers(self) -> tuple[Optimizer, ...]:
         own = [each for path in self.spec_files for each in read_specs(path)]
@@ -58,6 +96,21 @@ class Request:
         names = self.operators or (["embedding"] if about_optimizers else operator_names())
         operators = map(find_operator, names)
         return {each: list(dict.fromkeys(each.variants(selection))) for each in operators}
+
+
+def parse_arch(text: str, launch_mode: str | None = None) -> tuple[Backend, Target | LaunchTarget]:
+    name = text.strip().lower()
+    if name in CPU.targets:
+        return CPU, CPU.targets[name]
+    if re.fullmatch(r"sm_\d{2,3}", name):
+        return CUDA, cuda_target(int(name[3:]))
+    if re.fullmatch(r"gfx[\da-f]{3,4}", name):
+        return HIP, hip_target(name)
+    if name.startswith(("ascend", "9")):
+        return ASCEND, LaunchTarget.parse(text, launch_mode)
+    raise KernelgenError(
+        f"there is no arch {text!r}; they have names like Ascend910B4, gfx942, sm_90 and avx2"
+    )
 
 
 def _folded(name: str) -> str:
@@ -84,7 +137,7 @@ def read_specs(path: Path) -> tuple[Optimizer, ...]:
 def _rendered(request: Request, folder: Path) -> tuple[Files, list[str]]:
     """The files, and those in `folder` that they supersede."""
     backends, variants = request.chosen_backends(), request.variants()
-    files = render_package(backends, variants)
+    files = render_package(backends, variants, request.launch_target())
     whole = [f"{backend.name}/{operator.name}" for backend in backends for operator in variants]
     return files, [] if request.names_variants else leftover_files(files, folder, whole)
 
@@ -100,11 +153,20 @@ def render(request: Request, folder: Path, progress: Progress) -> None:
     for name in leftovers:
         (folder / name).unlink()
     progress(f"rendered {len(files)} files in {folder} ({len(written)} changed)")
+    if target := request.launch_target():
+        launchers = sum(name.endswith("_launcher.cpp") for name in files)
+        progress(f"{launchers} of them are launchers for {target.chip} in {target.mode.name} mode")
 
 
 def build(request: Request, folder: Path, progress: Progress) -> None:
     render(request, folder, progress)
-    units = _units(request, folder, progress)
+    wanted = list(_wanted(request, progress))
+    units = {
+        Unit(backend, _source(folder, backend, variant), target): variant
+        for backend, variant in wanted
+        if variant.is_compiled(backend)
+        for target in request.targets(backend)
+    }
     compile_units(
         {unit: unit.prebuilt for unit in units if not unit.prebuilt.exists()}, folder, progress
     )
@@ -115,13 +177,21 @@ def build(request: Request, folder: Path, progress: Progress) -> None:
             if library != unit.prebuilt:
                 library.unlink()
     progress(f"loaded and verified {len(units)} libraries")
+    if launch_target := request.launch_target():
+        for backend, variant in wanted:
+            if backend is ASCEND:
+                compile_ahead(variant, _source(folder, backend, variant), launch_target, progress)
 
 
-def _units(request: Request, folder: Path, progress: Progress) -> dict[Unit, Variant]:
-    insisted = request.backends or _backends_from_environment()
+def _source(folder: Path, backend: Backend, variant: Variant) -> Path:
+    return folder / backend.name / variant.operator / variant.source_name(backend)
+
+
+def _wanted(request: Request, progress: Progress) -> Iterator[tuple[Backend, Variant]]:
+    """The variants to build, on each backend whose toolchain allows it."""
+    insisted = request.named_backends() or [BACKENDS[name] for name in _backends_from_environment()]
     operators = request.variants()
-    units = {}
-    for backend in (BACKENDS[name] for name in insisted or BACKENDS):
+    for backend in insisted or BACKENDS.values():
         toolchain = TOOLCHAINS[backend.name]
         if not toolchain.is_present():
             if insisted:
@@ -136,12 +206,8 @@ def _units(request: Request, folder: Path, progress: Progress) -> dict[Unit, Var
                 progress(f"skipping: {error}")
                 continue
             for variant in variants if backend in operator.backends else ():
-                wanted = request.names_variants or operator.is_prebuilt(variant)
-                if wanted and variant.is_compiled(backend):
-                    source = folder / backend.name / operator.name / variant.source_name(backend)
-                    for target in toolchain.install_targets():
-                        units[Unit(backend, source, target)] = variant
-    return units
+                if request.names_variants or operator.is_prebuilt(variant):
+                    yield backend, variant
 
 
 def _backends_from_environment() -> list[str]:
