@@ -4,6 +4,7 @@ A fused optimizer's tables are never an operand, so no compiler can copy them.
 """
 
 import itertools
+import math
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -61,8 +62,8 @@ def forward(
     ids = indices.numel() if trains or weighs else 0
     has_routes = sample_weights is not None or bags.pooling in ("mean", "max")
     has_scales = trainer is not None and trainer.scales_reads and bags.training
-    winners = shape[0] * (shape[1] if len(shape) == 2 else 1) if trains else 0
-    lengths = [ids, ids * has_routes, winners * (bags.pooling == "max"), ids * has_scales]
+    winners = math.prod(shape) if trains and bags.pooling == "max" else 0
+    lengths = [ids, ids if has_routes else 0, winners, ids if has_scales else 0]
     tables = bags._table_parameters() if trainer is None else []
     anchor = trainer.compiled_anchor if trainer is not None and trains else None
     results: list[Tensor] = look_up(
