@@ -40,6 +40,7 @@ FEATURE = Record(
 )
 
 NOT_TRAINED = -(2**63)
+NO_SLOT = -(2**63) + 1  # stands for a padding id, and is the padding id of every slab
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ class Index(Variant):
     @property
     def name(self) -> str:
         return "index"
+
+    @property
+    def no_slot(self) -> int:
+        return NO_SLOT
 
     @property
     def entries(self) -> tuple[Entry, ...]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from types import UnionType
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch.compiler import is_compiling
 from kernelgen.embedding import conversion, exported, tracing
 from kernelgen.embedding.autograd import RecordGradient, SampleWeightGradient, TableGradient
 from kernelgen.embedding.batch import Trail
-from kernelgen.embedding.checkpoint import check_tables
+from kernelgen.embedding.checkpoint import check_shapes
 from kernelgen.embedding.gradients import Gradients
 from kernelgen.embedding.layout import Layout
 from kernelgen.embedding.lookup import Lookups
@@ -20,13 +21,19 @@ from kernelgen.embedding.stand_ins import ZeroGradListener
 from kernelgen.embedding.table import Table, check_float_type, whole_number
 from kernelgen.embedding.trainer import Trainer, refuse_replication
 from kernelgen.embedding.variable_batch import BatchSizes
+from kernelgen.virtual.module import CachedTables, Weights
+from kernelgen.virtual.residence import Residence
+from kernelgen.virtual.table import HostTable, VirtualTable
+
+_Table = TypeVar("_Table", bound=Table | VirtualTable)
 
 
-class EmbeddingBags(nn.Module):
+class EmbeddingBags(CachedTables, nn.Module):
     """Many embedding tables, looked up and trained together.
 
     Args:
-        tables: the tables. One without a name is called `table<index>`.
+        tables: each a `Table`, `VirtualTable` or `HostTable`. One without a name is called
+            `table<index>`.
         pooling: "sum", "mean" or "max" over each bag, or "none" for a row per id.
         feature_tables: for each feature, its table's index or name. By default, one each.
         output_dtype: the type of the result.
@@ -36,7 +43,7 @@ class EmbeddingBags(nn.Module):
 
     def __init__(
         self,
-        tables: Sequence[Table],
+        tables: Sequence[Table | VirtualTable],
         pooling: str = "sum",
         device: torch.device | str | None = None,
         *,
@@ -46,7 +53,7 @@ class EmbeddingBags(nn.Module):
         sparse: bool = False,
     ) -> None:
         super().__init__()
-        self.tables = _named(tables)
+        self.tables = _named(tables, Table | VirtualTable)
         self.pooling = _choice("pooling", pooling, ("sum", "mean", "max", "none"))
         self.bad_ids = _choice("bad_ids", bad_ids, ("raise", "skip"))
         check_float_type("output_dtype", output_dtype)
@@ -62,7 +69,10 @@ class EmbeddingBags(nn.Module):
         self.weight = nn.Module()  # a parameter for each table, by name
         self._trainer: Trainer | None = None
         self._handle = tracing.register(self)
-        self._allocate(torch.empty(0, device=device).device)
+        device = torch.empty(0, device=device).device
+        is_cached = any(isinstance(table, VirtualTable | HostTable) for table in self.tables)
+        self._residence = Residence(self) if is_cached else None
+        self._allocate(device)
         self.reset_parameters()
         self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
 
@@ -92,7 +102,11 @@ class EmbeddingBags(nn.Module):
     @property
     def weights(self) -> list[Tensor]:
         """A writable [rows, dim] view of each table."""
-        return [parameter.detach() for parameter in self._table_parameters()]
+        views = [parameter.detach() for parameter in self._table_parameters()]
+        if self._residence is None:
+            return views
+        self.flush()
+        return Weights(views, self._residence.virtual)
 
     @property
     def device(self) -> torch.device:
@@ -136,7 +150,8 @@ class EmbeddingBags(nn.Module):
             return tracing.forward(self, indices, offsets, per_sample_weights, batch_sizes)
         trains = trains and self._has_trained_table()
         weighs = weighs and per_sample_weights is not None and per_sample_weights.requires_grad
-        output, trail = self._look_up(
+        look_up = self._look_up if self._residence is None else self._residence.look_up
+        output, trail = look_up(
             indices, offsets, per_sample_weights, batch_sizes, trains, trains or weighs
         )
         if trail is None:
@@ -207,6 +222,8 @@ class EmbeddingBags(nn.Module):
         return list(self.weight._parameters.values())  # type: ignore[arg-type]
 
     def _attach(self, trainer: Trainer) -> None:
+        if self._residence is not None:
+            self._residence.attach(trainer)
         if self._trainer is not None:
             self._trainer.discard()
         self._trainer = trainer
@@ -221,7 +238,11 @@ class EmbeddingBags(nn.Module):
     @torch.inference_mode(False)
     def _allocate(self, device: torch.device) -> None:
         """Point the parameters, keeping their values, into flat tensors on `device`."""
-        layout = Layout(self.tables, self.feature_tables)
+        residence = self._residence
+        if residence is None:
+            layout = Layout(cast(Sequence[Table], self.tables), self.feature_tables)
+        else:
+            layout = residence.layout_on(device)
         storage = storage_for(layout, self._table_parameters(), device)
         self._lookups = Lookups(layout, storage, self.pooling, self.bad_ids == "skip")
         self._gradients = Gradients(self._lookups)
@@ -230,6 +251,8 @@ class EmbeddingBags(nn.Module):
         if self._trainer is not None:
             self._trainer.follow(self._lookups)
             self._listen_for_zero_grad(self._trainer)
+        if residence is not None:
+            residence.follow()
 
     @torch.inference_mode(False)
     def _gather(self) -> None:
@@ -237,11 +260,14 @@ class EmbeddingBags(nn.Module):
         lookups, parameters = self._lookups, self._table_parameters()
         if self._trainer is not None and not all(isinstance(p, nn.Parameter) for p in parameters):
             raise TypeError("a fused optimizer's tables cannot be replaced by plain tensors")
-        lookups.storage[:] = storage_for(lookups.layout, parameters, lookups.device)
+        storage = lookups.storage
+        storage[:] = storage_for(lookups.layout, parameters, lookups.device, slabs=storage)
         self._point_parameters()
 
     def _point_parameters(self) -> None:
         gather_into(self._lookups.layout, self._lookups.storage, self.weight._parameters)
+        if self._residence is not None:
+            self._residence.gather()
         self._addresses = [parameter.data_ptr() for parameter in self._table_parameters()]
         if self._trainer is not None:
             self._trainer.claim(self._table_parameters())
@@ -256,18 +282,26 @@ class EmbeddingBags(nn.Module):
                 fn(flat)  # it may work in place, as share_memory() does
             self._gather()
             return self
-        self.tables = tuple(tables)
-        self._allocate(moved[0].device)
+        self._move(tuple(tables), moved[0].device)
         for parameter in self._table_parameters():
             if parameter.grad is not None:
                 parameter.grad = fn(parameter.grad)
         return self
 
+    def _move(self, tables: tuple[Table | VirtualTable, ...], device: torch.device) -> None:
+        if self._residence is not None:
+            self._residence.prepare_move(tables, device)
+        self.tables = tables
+        self._allocate(device)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self.check()  # the tables are saved by `self.weight`, and the listener is not saved
+        destination.update(self._save_rows(prefix))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        check_tables(self.tables, state_dict, f"{prefix}weight.")
+        tables = self.weight.named_parameters(f"{prefix}weight", remove_duplicate=False)
+        check_shapes({key: tuple(p.shape) for key, p in tables}, state_dict, f"{prefix}weight.")
+        self._load_rows(state_dict, prefix, missing_keys=arguments[2])
         listeners, self._parameters = self._parameters, {}
         try:
             super()._load_from_state_dict(state_dict, prefix, *arguments)
@@ -285,24 +319,30 @@ class EmbeddingBags(nn.Module):
         self.check()
         rebuilt = ("_lookups", "_gradients", "_addresses", "_handle")
         state = {name: value for name, value in vars(self).items() if name not in rebuilt}
-        return state | {"_trainer": None, "_parameters": {}}
+        return state | {"_trainer": None, "_parameters": {}, "_residence": self._rows_to_copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._handle = tracing.register(self)
-        self._allocate(self._table_parameters()[0].device)
+        copied, self._residence = state["_residence"], None
+        if copied is None:
+            self._allocate(self._table_parameters()[0].device)
+        else:
+            self._residence = Residence(self)
+            self._allocate(copied.device)
+            self._load_rows(dict(copied.rows), "", missing_keys=[])
 
 
 def _after_loading(bags: EmbeddingBags, _: object) -> None:
     """With `assign=True` the parameters are new, and say where the tables now belong."""
     parameters = bags._table_parameters()
     tables = tuple(replace(t, dtype=p.dtype) for t, p in zip(bags.tables, parameters, strict=True))
-    device = next((each.device for each in parameters if not each.is_meta), bags.device)
+    placed = (p for t, p in zip(tables, parameters, strict=True) if not isinstance(t, HostTable))
+    device = next((each.device for each in placed if not each.is_meta), bags.device)
     if (tables, device) == (bags.tables, bags.device):
         bags._gather()
     else:
-        bags.tables = tables
-        bags._allocate(device)
+        bags._move(tables, device)
 
 
 def _apply(function: type[torch.autograd.Function], *arguments: object) -> Tensor:
@@ -317,12 +357,12 @@ def _choice(name: str, value: object, choices: tuple[str, ...]) -> str:
     return chosen
 
 
-def _named(tables: Sequence[Table]) -> tuple[Table, ...]:
-    if isinstance(tables, Table) or not (tables := list(tables)):
+def _named(tables: Sequence[_Table], kinds: type | UnionType = Table) -> tuple[_Table, ...]:
+    if isinstance(tables, Table | VirtualTable) or not (tables := list(tables)):
         raise ValueError("tables must be a list of at least one Table")
-    named: dict[str, Table] = {}
+    named: dict[str, _Table] = {}
     for index, table in enumerate(tables):
-        if not isinstance(table, Table):
+        if not isinstance(table, kinds):
             raise TypeError(f"tables[{index}] must be a Table, got {type(table).__name__}")
         name = table.name or f"table{index}"
         if name in named:

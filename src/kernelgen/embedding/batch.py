@@ -11,7 +11,7 @@ _LOW_WORD = 2**32 - 1
 _UNIT_SCALE = 0x3F800000  # the bits of 1.0f
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Trail:
     """The kernel's own copy of the ids that it checked; see `genscript/operators/embedding.py`."""
 

@@ -1,22 +1,21 @@
 """Checks a whole checkpoint before any of it is loaded."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-
-from kernelgen.embedding.table import Table
 
 FORMAT = 1
 _PARTS = ("optimizer", "switches", "stochastic_rounding", "step", "seed", "swept", "state")
 
 
-def check_tables(tables: Sequence[Table], saved: Mapping[str, Any], prefix: str) -> None:
+def check_shapes(
+    shapes: Mapping[str, tuple[int, ...]], saved: Mapping[str, Any], prefix: str
+) -> None:
     """Left to itself, torch loads the tables that fit before it complains of the others."""
-    shapes = {f"{prefix}{table.name}": (table.rows, table.dim) for table in tables}
     own = {key: value for key, value in saved.items() if key.startswith(prefix)}
-    _refuse(_differences(shapes, own, names_matter=_is_loading_strictly()), RuntimeError)
+    refuse(_differences(shapes, own, names_matter=_is_loading_strictly()), RuntimeError)
 
 
 def check_optimizer(
@@ -24,19 +23,19 @@ def check_optimizer(
 ) -> None:
     version = saved.get("format") if isinstance(saved, Mapping) else None
     if version is None:
-        _refuse(["it is not the state_dict() of a fused optimizer"])
+        refuse(["it is not the state_dict() of a fused optimizer"])
     if version != FORMAT:
-        _refuse([f"it has format {version!r}, and this release of kernelgen reads {FORMAT}"])
-    _refuse([f"{part!r} is missing" for part in (*_PARTS, "param_groups") if part not in saved])
+        refuse([f"it has format {version!r}, and this release of kernelgen reads {FORMAT}"])
+    refuse([f"{part!r} is missing" for part in (*_PARTS, "param_groups") if part not in saved])
     if saved["optimizer"] != name:
-        _refuse([f"it is of {saved['optimizer']}, not {name}"])
+        refuse([f"it is of {saved['optimizer']}, not {name}"])
     shapes = {key: tuple(values.shape) for key, values in _flat(states).items()}
     problems = _differences(shapes, _flat(saved["state"]), names_matter=True)
     grouped = [table for group in saved["param_groups"] for table in group.get("tables", ())]
     for listed in (saved["state"], saved["swept"], grouped):
         if sorted(listed) != sorted(states):
-            _refuse([f"it has the tables {sorted(listed)}, not {sorted(states)}"])
-    _refuse(problems)
+            refuse([f"it has the tables {sorted(listed)}, not {sorted(states)}"])
+    refuse(problems)
 
 
 def _flat(states: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -58,7 +57,7 @@ def _differences(
     return problems
 
 
-def _refuse(problems: list[str], kind: type[Exception] = ValueError) -> None:
+def refuse(problems: list[str], kind: type[Exception] = ValueError) -> None:
     if problems:
         raise kind(f"the checkpoint does not fit, and none of it was loaded: {'; '.join(problems)}")
 

@@ -56,7 +56,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         rule = self.declared.configured(fields | defaults, state_dtypes or {})
         groups = self._checked_groups(rule, self._split(defaults, per_table or {}))
         parameters = enumerate(bags._table_parameters())
-        self._trainer = Trainer(
+        new_trainer = Trainer if bags._residence is None else bags._residence.new_trainer
+        self._trainer: Trainer = new_trainer(
             bags._ready_lookups(),
             rule,
             frozenset(index for index, parameter in parameters if is_trained(parameter)),
@@ -85,7 +86,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def table_state(self, table: int | str) -> dict[str, Tensor]:
         """A writable view of each state of a table, given its index or name."""
-        return dict(self._trainer.states.by_table[self.bags.table_index(table)])
+        return self._trainer.table_state(self.bags.table_index(table))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -144,7 +145,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Take over a checkpoint's states and hyper-parameters: all of them, or none."""
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, dict(state_dict)) or state_dict
-        own, states = self._checkpoint()["state"], self._trainer.states
+        own, states = self._views(), self._trainer.states
         check_optimizer(self.rule.name, own, state_dict)
         saved_groups = state_dict["param_groups"]
         rule = self.rule.configured(saved_groups[0] | state_dict["switches"], {})
@@ -152,6 +153,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         clock = torch.tensor([state_dict["step"], state_dict["seed"]], device="cpu")
         swept = torch.tensor([state_dict["swept"][table] for table in own], device="cpu")
 
+        self._trainer.load_rows(state_dict.get("rows", {}))
         for table, views in own.items():
             for name, view in views.items():
                 view.copy_(state_dict["state"][table][name])
@@ -180,8 +182,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         }
         return _rebuild, (self.declared.rule, self.bags, options, saved)
 
-    def _checkpoint(self) -> dict[str, Any]:
+    def _views(self) -> dict[str, dict[str, Tensor]]:
         self.bags.check()
+        tables = enumerate(self.bags.tables)
+        return {str(table.name): dict(self._trainer.table_state(index)) for index, table in tables}
+
+    def _checkpoint(self) -> dict[str, Any]:
+        views, rows = self._views(), self._trainer.save_rows()
         states, names = self._trainer.states, [table.name for table in self.bags.tables]
         step, seed = states.clock.tolist()
         return {
@@ -190,7 +197,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             "switches": {s.name: getattr(s.value, "name", s.value) for s in self.rule.switches},
             "stochastic_rounding": self._trainer.stochastic_rounding,
             "param_groups": [group.plain() for group in self._trainer.groups],
-            "state": dict(zip(names, map(dict, states.by_table), strict=True)),
+            "state": views,
+            **({"rows": rows} if rows else {}),
             "step": step,
             "seed": seed,
             "swept": dict(zip(names, states.swept.tolist(), strict=True)),

@@ -23,6 +23,11 @@ class Gradients:
 
     def __init__(self, lookups: Lookups) -> None:
         self.lookups = lookups
+        self.follow()
+
+    def follow(self) -> None:
+        """Take up the lookups' present layout."""
+        lookups = self.lookups
         self._dense: dict[tuple[int, ...], Updates] = {}
         self._tables = [g.table_records(g.places, lookups.device) for g in lookups.layout.groups]
 

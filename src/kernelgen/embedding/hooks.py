@@ -43,6 +43,8 @@ class Hooks:
         """The kernel does nothing to a table whose sweep is not due, or already made."""
         lookups, states = self._lookups, self._states
         for index, kernel in enumerate(self._sweeps):
+            if lookups.layout.groups[index].holds_slabs:  # they hold only some of their rows
+                continue
             kernel(
                 lookups.storage[index],
                 *states.flats[index],

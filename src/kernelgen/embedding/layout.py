@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from kernelgen.embedding.table import Table
+from kernelgen.embedding.table import SlabTable, Table
 from kernelgen.genscript.operators.embedding import MAX_KEYS, NO_PADDING, SEGMENT, TABLE
 
 _TABLE_ALIGNMENT = 32  # in elements, so that every table starts on a cache line
@@ -61,9 +61,15 @@ class Group:
             self.weight_count += table.rows * table.dim
             self.row_count += table.rows
         self.widest = max(place.table.dim for place in self.places.values())
+        self.holds_slabs = any(isinstance(table, SlabTable) for table in tables.values())
+
+    def has_sizes_of(self, other: "Group") -> bool:
+        return all(place.table == other.places[at].table for at, place in self.places.items())
 
     def flat_behind(self, tensors: Sequence[Tensor]) -> Tensor | None:
         """The flat tensor of which these, one for each table of the module, are already views."""
+        if self.holds_slabs:
+            return None
         first = tensors[min(self.places)].detach()
         size = first.element_size()
         end = (first.storage_offset() + self.weight_count) * size
@@ -101,8 +107,11 @@ class Layout:
             raise ValueError(f"a module holds at most {MAX_KEYS:,} rows, got {self.absent_key:,}")
         self.key_bits = self.absent_key.bit_length()
         if groups is None:
-            dtypes = dict.fromkeys(table.dtype for table in tables)
-            groups = [[i for i, t in enumerate(tables) if t.dtype == dtype] for dtype in dtypes]
+            # Slabs change size, which must not move the ordinary tables.
+            kinds = [(table.dtype, isinstance(table, SlabTable)) for table in tables]
+            groups = [
+                [i for i, k in enumerate(kinds) if k == kind] for kind in dict.fromkeys(kinds)
+            ]
         self.groups = [Group({i: tables[i] for i in group}, first_keys) for group in groups]
         self.feature_widths = [tables[index].dim for index in feature_tables]
         self.output_width = sum(self.feature_widths)

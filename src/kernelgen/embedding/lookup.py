@@ -1,13 +1,15 @@
 """Runs the lookup kernels over a module's tables, and turns their faults into errors."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from kernelgen.embedding.batch import Trail, bag_shares, check_size
 from kernelgen.embedding.layout import Layout
-from kernelgen.embedding.variable_batch import BatchSizes, VariableBatches
+from kernelgen.embedding.table import SlabTable
+from kernelgen.embedding.variable_batch import BatchSizes, VariableBatches, flatten
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.embedding import FaultCode, Lookup
 from kernelgen.runtime.checks import check
@@ -25,8 +27,6 @@ class Lookups:
     def __init__(
         self, layout: Layout, storage: list[Tensor], pooling: str, skip_bad_ids: bool
     ) -> None:
-        self.layout = layout
-        self.storage = storage
         self.pooling = pooling
         self.skip_bad_ids = skip_bad_ids
         self.device = storage[0].device
@@ -34,11 +34,18 @@ class Lookups:
         self.calls = 0
         self.rejected: list[range] = []  # the latest calls that were made while a fault was held
         self._features = len(layout.feature_tables)
+        self._kernels: dict[torch.dtype, list[Callable[..., None]]] = {}
+        self.row_ids: list[Tensor | None] = [None] * len(storage)  # of each group of slabs
+        self.place(layout, storage)
+
+    def place(self, layout: Layout, storage: list[Tensor]) -> None:
+        """The same tables, of which slabs may have other sizes."""
+        self.layout = layout
+        self.storage = storage
         self._segments = [
             torch.tensor(layout.segments(group), device=self.device) for group in layout.groups
         ]
         self._variable_batches = VariableBatches(layout, self.device)
-        self._kernels: dict[torch.dtype, list[Callable[..., None]]] = {}
 
     def run(
         self,
@@ -127,6 +134,14 @@ class Lookups:
     def is_rejected(self, call: int) -> bool:
         return any(call in calls for calls in self.rejected)
 
+    def first_bags(self, batch_sizes: BatchSizes | None, bags: int) -> list[int] | int:
+        """Where each feature's bags begin, or else the batch size that all features share."""
+        if batch_sizes is None:
+            return self._batch_size(bags)
+        self._variable_batches.plan(batch_sizes, bags)
+        sizes = flatten(batch_sizes, self._features)
+        return [0, *accumulate(sizes)][: -1 : len(sizes) // self._features]
+
     def _batch_size(self, bags: int) -> int:
         if bags < 0 or bags % self._features:
             raise ValueError(
@@ -155,9 +170,10 @@ class Lookups:
     def describe(self, fault: Fault) -> Exception:
         table = self.layout.tables[fault.subject]
         if fault.code == FaultCode.BAD_ID:
+            rows = table.id_limit if isinstance(table, SlabTable) else table.rows
             return IndexError(
                 f"id {fault.value} at position {fault.position} of indices is out of range for "
-                f"table {table.name!r}, which has {table.rows} rows"
+                f"table {table.name!r}, which has {rows} rows"
             )
         return ValueError(
             "offsets must start at 0, never decrease, and end at the number of ids; got "

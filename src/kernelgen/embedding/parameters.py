@@ -52,11 +52,18 @@ def is_trained(parameter: Tensor) -> bool:
     return parameter.is_trained() if isinstance(parameter, FusedTable) else parameter.requires_grad
 
 
-def storage_for(layout: Layout, parameters: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    """A flat tensor for each group: the one behind the parameters if there is one, or a new one."""
+def storage_for(
+    layout: Layout, parameters: Sequence[Tensor], device: torch.device, slabs: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """A flat tensor for each group: the one behind the parameters if there is one, or a new one.
+
+    Slabs have no parameters. They keep their group's tensor in `slabs`, if that is given.
+    """
     storage = []
-    for group in layout.groups:
+    for index, group in enumerate(layout.groups):
         flat = group.flat_behind(parameters) if parameters else None
+        if group.holds_slabs and slabs:
+            flat = slabs[index]
         if flat is None or flat.device != device:
             flat = allocate((group.weight_count,), group.dtype, device)
         storage.append(flat)
@@ -70,7 +77,9 @@ def gather_into(
     for index, table in enumerate(layout.tables):
         group, place = layout.locate(index)
         view, name = place.elements(storage[group]), str(table.name)
-        parameter = parameters.get(name)
+        parameter = parameters.setdefault(name, None)
+        if layout.groups[group].holds_slabs:
+            continue
         if parameter is not None and parameter.shape != view.shape:
             raise ValueError(f"table {name!r} is {list(view.shape)}, got {list(parameter.shape)}")
         if parameter is None or parameter.is_meta != view.is_meta:
@@ -81,10 +90,14 @@ def gather_into(
                 view.copy_(parameter.detach())
             parameter.data = view
         if isinstance(parameter, nn.Parameter):  # torch.func swaps in plain tensors
-            vars(parameter)["__reduce_ex__"] = partial(_pickle_alone, weakref.ref(parameter))
+            pickle_alone(parameter)
 
 
-def _pickle_alone(reference: Callable[[], Any], _: int) -> tuple[Any, ...]:
+def pickle_alone(parameter: nn.Parameter) -> None:
     """`pickle` writes the whole storage behind each view, which here would be every table."""
+    vars(parameter)["__reduce_ex__"] = partial(_reduce, weakref.ref(parameter))
+
+
+def _reduce(reference: Callable[[], Any], _: int) -> tuple[Any, ...]:
     parameter = reference()
     return nn.Parameter, (parameter.detach().clone(), is_trained(parameter))

@@ -22,16 +22,32 @@ class States:
         self.flats = [
             [_zeros(state, group, device) for state in rule.states] for group in layout.groups
         ]
+        # A slab's states are its cache's to move and save.
         self.by_table: list[dict[str, Tensor]] = []
         for group, place in map(layout.locate, range(len(layout))):
-            views = {
-                state.name: place.rows(flat) if state.is_per_row else place.elements(flat)
-                for state, flat in zip(rule.states, self.flats[group], strict=True)
-            }
+            is_slab = layout.groups[group].holds_slabs
+            views = {} if is_slab else self.of_rows(rule, layout, place.index)
             for column, setting in enumerate(rule.settings):
                 if setting.is_state:
                     views[setting.name] = self.numbers[place.index, column]
             self.by_table.append(views)
+
+    def of_rows(self, rule: Optimizer, layout: Layout, index: int) -> dict[str, Tensor]:
+        group, place = layout.locate(index)
+        return {
+            state.name: place.rows(flat) if state.is_per_row else place.elements(flat)
+            for state, flat in zip(rule.states, self.flats[group], strict=True)
+        }
+
+    def resize(self, rule: Optimizer, old: Layout, new: Layout) -> None:
+        """Give new, empty tensors to the groups whose slabs change size."""
+        device = self.clock.device
+        self.flats = [
+            flats
+            if group.has_sizes_of(earlier)
+            else [_zeros(s, group, device) for s in rule.states]
+            for earlier, group, flats in zip(old.groups, new.groups, self.flats, strict=True)
+        ]
 
     def moved(self, rule: Optimizer, layout: Layout, device: torch.device) -> "States":
         """A copy beside other tables. From the meta device, it starts afresh."""

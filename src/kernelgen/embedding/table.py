@@ -35,6 +35,13 @@ class Table:
             raise ValueError(f"a table's name is a checkpoint key, so it has no dot: {self.name!r}")
 
 
+@dataclass(frozen=True)
+class SlabTable(Table):
+    """What the kernels see of a virtual or host table: a row for each slot of its cache."""
+
+    id_limit: int = 0  # the rows of the table that it stands for, to name in an error
+
+
 def whole_number(subject: str, value: object) -> int:
     try:
         return operator.index(value)  # type: ignore[arg-type]

@@ -36,6 +36,10 @@ def forward(
     batch_sizes: BatchSizes | None,
 ) -> Tensor:
     """What is traced in place of the eager forward pass."""
+    if bags._residence is not None:  # the host serves their misses
+        if torch.compiler.is_exporting():
+            raise RuntimeError("a module with virtual or host tables cannot be exported")
+        return _eagerly(bags, indices, offsets, sample_weights, batch_sizes=batch_sizes)
     indices, offsets, dtype = indices.contiguous(), offsets.contiguous(), bags.output_dtype
     widths = [bags.tables[index].dim for index in bags.feature_tables]
     sizes = [] if batch_sizes is None else flatten(batch_sizes, len(widths))
@@ -55,9 +59,7 @@ def forward(
     trains = torch.is_grad_enabled() and bags._has_trained_table()
     weighs = torch.is_grad_enabled() and sample_weights is not None and sample_weights.requires_grad
     if trains and trainer is None and bags.sparse:  # the compiler has no sparse tensors
-        eager = torch.compiler.disable(bags.forward)  # type: ignore[no-untyped-call]
-        output = eager(*batch[:3], batch_sizes=batch_sizes)
-        return output
+        return _eagerly(bags, *batch[:3], batch_sizes=batch_sizes)
     # The lengths of the trail's tensors. They are operands so that the compiler's cache sees them.
     ids = indices.numel() if trains or weighs else 0
     has_routes = sample_weights is not None or bags.pooling in ("mean", "max")
@@ -70,6 +72,12 @@ def forward(
         tables, anchor, *batch, bags._handle, trains, weighs, lengths, shape, dtype
     )
     return results[0]
+
+
+def _eagerly(bags: "EmbeddingBags", *arguments: Any, **keywords: Any) -> Tensor:
+    eager = torch.compiler.disable(bags.forward)  # type: ignore[no-untyped-call]
+    output: Tensor = eager(*arguments, **keywords)
+    return output
 
 
 # Each has effects on the host, which a CUDA graph made by the compiler would not repeat.
@@ -153,7 +161,7 @@ def table_gradients(
 
 @table_gradients.register_fake  # type: ignore[untyped-decorator]
 def _(gradient: Tensor, trail: list[Tensor], handle: int, wanted: list[int]) -> list[Tensor]:
-    tables = [_modules[handle].tables[index] for index in wanted]
+    tables = [_modules[handle]._lookups.layout.tables[index] for index in wanted]
     return [gradient.new_empty((each.rows, each.dim), dtype=each.dtype) for each in tables]
 
 

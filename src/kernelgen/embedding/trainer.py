@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from kernelgen.embedding.batch import Batch, merge
+from kernelgen.embedding.checkpoint import refuse
 from kernelgen.embedding.hooks import Hooks
 from kernelgen.embedding.lookup import Lookups, Reader
 from kernelgen.embedding.parameters import FusedTable
@@ -81,6 +82,11 @@ class Trainer:
         self._prepare_device()
         self.configure(self.rule, self.groups)
 
+    def follow_slabs(self) -> None:
+        """After some of them have changed size."""
+        self._prepare_device()
+        self._kernels = None
+
     def claim(self, parameters: Sequence[nn.Parameter]) -> None:
         """Take the tables out of autograd."""
         for index, parameter in enumerate(map(FusedTable.convert, parameters)):
@@ -123,16 +129,30 @@ class Trainer:
     def update(self) -> None:
         """Update each row once, with the sum of its recorded gradients."""
         if batches := self._sound_batches():
-            pairs = zip(self.lookups.storage, self.states.flats, strict=True)
-            self._ready_kernels().updates.run(
-                merge(batches),
-                [[weights, *flats] for weights, flats in pairs],
-                self.states.numbers,
-                self.states.clock,
-                self.carrier.factor,
-                self.stochastic_rounding,
-            )
+            self._apply(merge(batches))
         self.discard()
+
+    def table_state(self, index: int) -> dict[str, Tensor]:
+        return dict(self.states.by_table[index])
+
+    def save_rows(self) -> dict[str, Any]:
+        """The states of virtual tables, of which there are no views."""
+        return {}
+
+    def load_rows(self, saved: Mapping[str, Any]) -> None:
+        """Checks all of `saved` before it changes anything."""
+        refuse([f"table {name!r} is not virtual here" for name in saved])
+
+    def _apply(self, batch: Batch) -> Tensor:
+        pairs = zip(self.lookups.storage, self.states.flats, strict=True)
+        return self._ready_kernels().updates.run(
+            batch,
+            [[weights, *flats] for weights, flats in pairs],
+            self.states.numbers,
+            self.states.clock,
+            self.carrier.factor,
+            self.stochastic_rounding,
+        )
 
     def _prepare_device(self) -> None:
         # None is ever dropped, since a CUDA graph may hold the addresses of its records.

@@ -41,8 +41,8 @@ class Updates:
         clock: Tensor,
         unscale: Tensor | None = None,
         stochastic: bool = False,
-    ) -> None:
-        """`operands` holds, for each group, its weights and then its states."""
+    ) -> Tensor:
+        """`operands` holds each group's weights and then its states. Returns the sorted entries."""
         layout, trail, gradient = self.layout, batch.trail, batch.gradient
         kernels = self._kernels.get(gradient.dtype) or self._prepare(gradient.dtype)
         assert self._sort is not None
@@ -58,7 +58,7 @@ class Updates:
                 routes=trail.routes,
                 gradient=gradient,
                 unscale=unscale,
-                row_ids=None,
+                row_ids=self.lookups.row_ids[index] if group.holds_slabs else None,
                 fault=self.lookups.monitor.tensor,
                 row_count=group.row_count,
                 widest=group.widest,
@@ -67,6 +67,7 @@ class Updates:
                 stochastic=stochastic,
                 **winners,
             )
+        return entries
 
     def _prepare(self, gradient: torch.dtype) -> list[Callable[..., None]]:
         device, max_pooled = self.lookups.device, self.lookups.pooling == "max"

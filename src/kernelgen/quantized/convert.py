@@ -33,8 +33,8 @@ def quantize(
     if not isinstance(bags, EmbeddingBags):
         raise TypeError(f"quantize takes an EmbeddingBags, got {type(bags).__name__}")
     bags.check()
-    tables = list(bags.tables)
-    if virtual := [table.name for table in tables if not isinstance(table, Table)]:
+    tables = [table for table in bags.tables if isinstance(table, Table)]
+    if virtual := [table.name for table in bags.tables if not isinstance(table, Table)]:
         raise TypeError(f"table {virtual[0]!r} has no fixed rows, so it cannot be quantized")
     masks = {bags.table_index(table): mask for table, mask in (keep or {}).items()}
     for index, mask in masks.items():

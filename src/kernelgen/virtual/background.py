@@ -1,5 +1,6 @@
 """Gives a store a thread of its own, so that write-back and prefetching overlap with compute."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ class Background(Store):
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.process = os.getpid()
         self.layout = store.layout
         self._thread = ThreadPoolExecutor(
             1, "kernelgen-store", setattr, (_on_store_thread, "is_set", True)
@@ -52,6 +54,8 @@ class Background(Store):
         return self._submit(function, *arguments).result()
 
     def _submit(self, function: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
+        if os.getpid() != self.process:
+            raise RuntimeError("a forked process cannot use its parent's virtual or host tables")
         earlier_puts = self._puts
 
         def run() -> _Result:

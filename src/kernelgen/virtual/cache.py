@@ -1,6 +1,7 @@
 """A write-back cache: a slab in front of a store. It is a store itself, so caches stack."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -35,7 +36,8 @@ class Cache(Store):
         self.rows_read = self.rows_written = 0
         # Set by an owner that lends the slab its memory, and so must be the one to resize it.
         self.lender: Callable[[int], None] | None = None
-        self._queue: tuple[Tensor, Tensor] | None = None  # the next slots to free, and their stamps
+        # The next slots to free and their stamps, valid while the slab keeps this `used`.
+        self._queue: tuple[weakref.ref[Tensor], Tensor, Tensor] | None = None
 
     def admit(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Bring in absent ids. Returns their slots and records. A failure changes nothing."""
@@ -126,9 +128,13 @@ class Cache(Store):
         self._write_back(where(self.slab.dirty))
         self.behind.flush()
 
+    @property
+    def is_oversized(self) -> bool:
+        return self.limit is not None and self.slab.capacity > self.limit
+
     def trim(self) -> None:
         """Come back within the limit, and give up memory that only a larger batch needed."""
-        if self.limit is None or self.slab.capacity <= self.limit:
+        if self.limit is None or not self.is_oversized:
             return
         in_use = len(self.slab)
         self._demote(self._victims(in_use - self.limit))
@@ -149,7 +155,6 @@ class Cache(Store):
         self.slab.move(self.slab.capacity, self.slab.device, self.slab.columns)
 
     def _resize(self, capacity: int) -> None:
-        self._queue = None
         if self.lender is None:
             self.slab.move(capacity, self.slab.device, {})
         else:
@@ -182,11 +187,13 @@ class Cache(Store):
         used = self.slab.used
         if count <= 0:
             return used[:0]
-        slots, stamps = (each.to(used.device) for each in self._queue or (used[:0], used[:0]))
-        slots = slots[used[slots] == stamps]
+        slots = used[:0]
+        if self._queue is not None and self._queue[0]() is used:
+            _, slots, stamps = self._queue
+            slots = slots[(used[slots] == stamps) & (stamps < self.pins.floor)]
         if len(slots) < count:
             slots = self._ranked(count)
-        self._queue = slots[count:], used[slots[count:]]
+        self._queue = weakref.ref(used), slots[count:], used[slots[count:]]
         return slots[:count]
 
     def _ranked(self, count: int) -> Tensor:
@@ -215,4 +222,4 @@ class Cache(Store):
     def _vacate(self, slots: Tensor) -> None:
         if len(slots):
             self.slab.vacate(slots)
-            self.pins.horizon = self.pins.floor
+            self.pins.horizon = max(self.pins.horizon, self.pins.floor)

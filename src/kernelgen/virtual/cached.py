@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import wraps
 from typing import ParamSpec, TypeVar
@@ -14,7 +15,7 @@ from kernelgen.genscript.operators.virtual import TALLY
 from kernelgen.virtual.background import Background
 from kernelgen.virtual.cache import Cache
 from kernelgen.virtual.records import Columns, Field
-from kernelgen.virtual.slab import IDS
+from kernelgen.virtual.slab import IDS, Slab
 from kernelgen.virtual.store import FIRST_ID, LAST_ID, Store
 from kernelgen.virtual.table import HostTable, VirtualTable
 from kernelgen.virtual.tensors import pieces, where
@@ -60,14 +61,19 @@ class CachedRows:
         self._cache = Cache(self._background, limit)
         self.tally = torch.zeros(len(TALLY.fields), dtype=torch.int64, device="cpu")
         self.misses = self.evicted = 0
+        self.is_torn = False
         self._finish: list[Callable[[], None]] = []
-        self.release = weakref.finalize(self, _stop, os.getpid(), self._background, self._finish)
+        self._release = weakref.finalize(self, _stop, self._background, self._finish)
 
     @property
     def cache(self) -> Cache:
-        if not self.release.alive:
+        if not self._release.alive:
             raise RuntimeError(f"table {self.name!r} is closed")
         return self._cache
+
+    def close(self) -> None:
+        self._release()
+        self._cache.slab = Slab(self._cache.layout)
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -101,11 +107,30 @@ class CachedRows:
     def prefetch(self, ids: Tensor) -> None:
         self._background.prefetch(ids)
 
+    @outside_autograd
+    def trim(self) -> None:
+        self.cache.trim()
+
+    def now(self) -> int:
+        """In microseconds."""
+        return 0
+
+    def move_to(self, device: torch.device) -> None:
+        """Choose the caches and their limits for the module's device."""
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Around a change to every row. Half of one must never be committed."""
+        was_torn, self.is_torn = self.is_torn, True
+        yield
+        self.is_torn = was_torn
+
     def check_states(self, states: Sequence[Field]) -> None:
         """Raise unless the rows can be trained by an optimizer with these states."""
 
     def set_states(self, states: Sequence[Field]) -> None:
-        self.cache.set_layout(replace(self.cache.layout, states=tuple(states)))
+        if self.cache.layout.states != tuple(states):
+            self.cache.set_layout(replace(self.cache.layout, states=tuple(states)))
 
     def rewrite(self, change: Callable[[Columns], None]) -> None:
         """Let `change` work in place on every row that exists, some at a time, on the device."""
@@ -136,10 +161,10 @@ def _packed(view: Tensor) -> Tensor:
     return view.clone(memory_format=torch.contiguous_format)
 
 
-def _stop(process: int, background: Background, steps: list[Callable[[], None]]) -> None:
+def _stop(background: Background, steps: list[Callable[[], None]]) -> None:
     def finish() -> None:
         for step in steps:
             step()
 
-    if os.getpid() == process:  # a forked child must leave its parent's store alone
+    if os.getpid() == background.process:  # a forked child must leave its parent's store alone
         background.stop(finish)

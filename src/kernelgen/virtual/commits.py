@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from kernelgen.virtual.cached import outside_autograd
 from kernelgen.virtual.manifest import Manifest, StoreError, StoreInUse
 from kernelgen.virtual.rows import VirtualRows, check_manifest, new_manifest
 from kernelgen.virtual.store import DurableStore
@@ -64,8 +65,14 @@ def _check_peers(last: dict[str, Manifest | None]) -> None:
 class Committer:
     def __init__(self, tables: Sequence[VirtualRows]) -> None:
         self.tables = [rows for rows in tables if rows.durable is not None]
+        self.has_stepped = False
         self._unpublished: list[VirtualRows] = []
 
+    @property
+    def has_changes(self) -> bool:
+        return any(self.has_stepped or rows.has_changed for rows in self.tables)
+
+    @outside_autograd
     def commit(self) -> None:
         self._publish()  # what an earlier failure left, before its prepared state is replaced
         commit = uuid.uuid4().hex[:16]
@@ -73,6 +80,7 @@ class Committer:
             rows.prepare(commit, [each.name for each in self.tables if each is not rows])
         self._unpublished = list(self.tables)
         self._publish()
+        self.has_stepped = False
         for rows in self.tables:
             rows.has_changed = False
 

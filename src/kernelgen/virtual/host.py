@@ -87,15 +87,30 @@ class HostRows(CachedRows):
         super().set_states(())
         super().set_states(states)
 
+    def take_in(self, parameter: Tensor | None) -> Tensor:
+        """The weights, with the values of a parameter whose tensor was replaced."""
+        weights = self.store.columns[WEIGHTS]
+        if parameter is not None and parameter.data_ptr() != weights.data_ptr():
+            if parameter.shape != weights.shape:
+                shapes = f"{list(weights.shape)}, got {list(parameter.shape)}"
+                raise ValueError(f"table {self.name!r} is {shapes}")
+            self.expose()[WEIGHTS].copy_(parameter.detach())
+        return weights
+
+    def close(self) -> None:
+        """The weights stay in the module's parameter."""
+        self.expose()
+        super().close()
+
     def convert(self, table: HostTable) -> None:
         self.expose()
         self.table, layout = table, self.cache.layout
         self.cache.set_layout(replace(layout, weights=layout.weights._replace(dtype=table.dtype)))
 
-    def pin(self) -> None:
-        """In place: torch's own pinned allocator would round the size up to a power of two."""
+    def move_to(self, device: torch.device) -> None:
+        """Pins the weights in place: torch's allocator would round up to a power of two."""
         memory = self.store.columns[WEIGHTS].untyped_storage()
-        if memory.data_ptr() != self._pinned_address:
+        if device.type == "cuda" and memory.data_ptr() != self._pinned_address:
             runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
             torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes(), 0))
             self._pinned_address = memory.data_ptr()

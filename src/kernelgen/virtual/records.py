@@ -21,10 +21,6 @@ class Field(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
 
-    @classmethod
-    def of_state(cls, name: str, column: Tensor) -> "Field":
-        return cls(state_column(name), column.dtype, tuple(column.shape[1:]))
-
     @property
     def length(self) -> int:
         return self.shape[0] if self.shape else 1

@@ -1,8 +1,11 @@
 """Rows in an embedded RocksDB. A commit is a checkpoint, so there is no write-ahead log."""
 
+import errno
+import os
 import shutil
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,15 +19,25 @@ from kernelgen.virtual.manifest import Manifest, StoreError
 from kernelgen.virtual.store import DurableStore, import_extra
 from kernelgen.virtual.tensors import pieces
 
-_ROWS_PER_CALL = 4096  # so that their Python objects stay in the processor's cache
+_ROWS_PER_CALL = 1024  # so that their Python objects stay in the processor's cache
+_MOST_READERS = 8
+_first_process: dict[str, int] = {}
 
 
 class RocksStore(DurableStore):
     def __init__(self, path: Path, buffer_bytes: int) -> None:
         self._rocks = import_extra("rocksdict", "ssd", "a virtual table with a path")
+        if _first_process.setdefault("id", os.getpid()) != os.getpid():
+            raise StoreError(
+                f"cannot open {path} in a fork of a process that has used RocksDB, whose threads "
+                'do not survive a fork. Start this process with the "spawn" method'
+            )
         self.place = str(path)
         self._buffer_bytes = buffer_bytes
         self._db: Any = None
+        self._readers = ThreadPoolExecutor(
+            min(_MOST_READERS, os.cpu_count() or 1), "kernelgen-read"
+        )
         self._write_options = self._rocks.WriteOptions()
         self._write_options.disable_wal = True
         with self._reporting("open"):
@@ -62,22 +75,36 @@ class RocksStore(DurableStore):
         options.set_memtable_prefix_bloom_ratio(0.02)
         options.set_memtable_whole_key_filtering(True)
         options.set_target_file_size_base(256 << 20)
-        options.set_max_bytes_for_level_base(1 << 30)
+        # Tiered merges rewrite a row far less often than levels do.
+        merges = rocks.UniversalCompactOptions()
+        merges.min_merge_width, merges.size_ratio = 4, 50
+        options.set_universal_compaction_options(merges)
         options.set_compaction_style(rocks.DBCompactionStyle.universal())
         options.set_level_zero_file_num_compaction_trigger(8)
+        options.set_level_zero_slowdown_writes_trigger(24)
+        options.set_level_zero_stop_writes_trigger(36)
         options.set_keep_log_file_num(1)
         return options
 
     def get(self, ids: Tensor) -> Tensor:
         records = torch.empty(len(ids), self.layout.words, dtype=torch.int64, device="cpu")
+        parts = list(_parts(ids, records))
         with self._reporting("read"):
-            for part, out in _parts(ids, records):
-                values = self._db.get(encode_ids(part))
-                out.numpy()[:] = decode_records(values, self.layout, self.place).numpy()
+            if len(parts) == 1:
+                self._read(*parts[0])
+            else:
+                for read in wait([self._readers.submit(self._read, *part) for part in parts]).done:
+                    read.result()
         return records
+
+    def _read(self, ids: Tensor, records: Tensor) -> None:
+        """rocksdict releases the GIL. NumPy copies, since torch would start threads of its own."""
+        values = self._db.get(encode_ids(ids))
+        records.numpy()[:] = decode_records(values, self.layout, self.place).numpy()
 
     def put(self, ids: Tensor, records: Tensor) -> None:
         with self._reporting("write"):
+            self._check_room(len(ids))
             for part, values in _parts(ids, records):
                 batch = self._rocks.WriteBatch(raw_mode=True)
                 deque(map(batch.put, encode_ids(part), encode_records(values)), maxlen=0)
@@ -85,6 +112,7 @@ class RocksStore(DurableStore):
 
     def erase(self, ids: Tensor) -> None:
         with self._reporting("write"):
+            self._check_room(len(ids))
             batch = self._rocks.WriteBatch(raw_mode=True)
             deque(map(batch.delete, encode_ids(ids)), maxlen=0)
             self._db.write(batch, self._write_options)
@@ -115,10 +143,19 @@ class RocksStore(DurableStore):
         assert self.committed is not None
         with self._reporting("commit to"):
             self._folder.remove_other_commits(self.committed)
+            self._check_room(0)
             self._db.flush()
             checkpoint = self._folder.checkpoint_of(manifest)
             self._rocks.Checkpoint(self._db).create_checkpoint(str(checkpoint))
             self.prepared = self._folder.prepare(manifest)
+
+    def _check_room(self, more_rows: int) -> None:
+        """Once RocksDB itself has met a full disk, it takes no more writes until it is reopened."""
+        rows = more_rows + self._total("num-entries-active-mem-table", "num-entries-imm-mem-tables")
+        if shutil.disk_usage(self._folder.work).free < rows * (self.layout.bytes + 64) + (
+            256 << 10
+        ):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def publish(self) -> None:
         assert self.prepared is not None
@@ -128,6 +165,7 @@ class RocksStore(DurableStore):
         self.committed, self.prepared = self.prepared, None
 
     def close(self) -> None:
+        self._readers.shutdown(wait=False)
         if self._db is not None:
             with suppress(Exception):  # all that it can fail to write is about to be removed
                 self._db.close()

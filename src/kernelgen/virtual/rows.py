@@ -12,7 +12,7 @@ from kernelgen.embedding.table import whole_number
 from kernelgen.virtual.cache import Cache
 from kernelgen.virtual.cached import CachedRows, outside_autograd
 from kernelgen.virtual.eviction import Eviction
-from kernelgen.virtual.manifest import Manifest
+from kernelgen.virtual.manifest import Manifest, StoreError
 from kernelgen.virtual.records import (
     HISTORY,
     UPDATED_AT,
@@ -203,8 +203,12 @@ class VirtualRows(CachedRows):
                 f"optimizer needs ({wants}). To change it, write their weights to a new table"
             )
 
+    def set_states(self, states: Sequence[Field]) -> None:
+        if self.cache.layout.states != tuple(states):
+            self.progress = None
+        super().set_states(states)
+
     def move_to(self, device: torch.device) -> None:
-        """Stack the caches that the tier wants for `device`."""
         limits, cache = self.table.backend_type.tier(self.table).limits(device), self.cache
         self._background.call(self._add_host_cache, limits.host)
         cache.limit = limits.slab
@@ -222,6 +226,11 @@ class VirtualRows(CachedRows):
 
     def prepare(self, commit: str, peers: list[str]) -> None:
         assert self.durable is not None
+        if self.is_torn:
+            raise StoreError(
+                f"table {self.name!r} cannot commit, since a load or sweep of it failed half way; "
+                "reopen it to get the last commit"
+            )
         self.cache.flush()
         self._background.call(self.durable.prepare, self.manifest(commit=commit, peers=peers))
 

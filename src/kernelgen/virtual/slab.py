@@ -83,6 +83,11 @@ class Slab:
         return self.used != _VACANT
 
     @property
+    def needed_capacity(self) -> int:
+        """The least that leaves every row in its slot."""
+        return int(where(self.occupied)[-1]) + 1 if len(self) else 1
+
+    @property
     def bytes(self) -> int:
         own = (self.used, self.dirty, self.cells, self._free, *self.columns.values())
         return sum(tensor.nbytes for tensor in own)

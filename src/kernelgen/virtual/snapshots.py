@@ -6,7 +6,7 @@ int64 words: a row's id, then its record.
 
 import os
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,7 +41,7 @@ def save(tables: Sequence[VirtualRows], path: Path) -> None:
 
 
 def restore(
-    tables: Sequence[VirtualRows], path: Path, states: Callable[[VirtualRows], list[Field] | None]
+    tables: Sequence[VirtualRows], path: Path, states: Mapping[str, list[Field] | None]
 ) -> None:
     """`states` gives those that the attached optimizer needs. All is checked before any change."""
     try:
@@ -55,12 +55,13 @@ def restore(
                 f"{path} holds the virtual tables {sorted(found)}, not {sorted(names)}"
             )
         for rows in tables:
-            manifest, needed = found[rows.name][1], states(rows)
+            manifest, needed = found[rows.name][1], states[rows.name]
             check_manifest(rows.table, manifest, path)
             if needed is not None and manifest.layout.states not in (None, tuple(needed)):
                 raise ValueError(f"{path} holds table {rows.name!r} with another optimizer layout")
         for rows in tables:
-            _load(rows, archive, *found[rows.name], states(rows))
+            with rows.changing():
+                _load(rows, archive, *found[rows.name], states[rows.name])
 
 
 def _manifests(archive: zipfile.ZipFile, path: Path) -> dict[str, tuple[str, Manifest]]:
@@ -90,7 +91,8 @@ def _load(
 ) -> None:
     rows.keep_only(torch.empty(0, dtype=torch.int64, device="cpu"))
     layout = manifest.layout if states is None else replace(manifest.layout, states=tuple(states))
-    rows.cache.set_layout(layout)
+    if layout != rows.cache.layout:
+        rows.cache.set_layout(layout)
     rows.set_seed(manifest.seed)
     rows.progress = manifest.progress
     for name in _chunk_names(folder, manifest):

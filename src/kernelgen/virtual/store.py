@@ -11,7 +11,7 @@ from kernelgen.virtual.manifest import Manifest
 from kernelgen.virtual.records import RecordLayout
 
 FIRST_ID, LAST_ID = -(2**63), 2**63 - 1
-CHUNK_BYTES = 8 << 20  # of records, in one step of a long operation
+CHUNK_BYTES = 4 << 20  # of records, in one step of a long operation
 
 
 class Store(ABC):

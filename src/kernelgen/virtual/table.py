@@ -58,7 +58,7 @@ class VirtualTable:
         for option in ("cache_rows", "device_rows"):
             _check_integer(self, option, 0, MAX_SLOTS)
         _check_integer(self, "padding_id", FIRST_ID, LAST_ID)
-        _check_integer(self, "seed", FIRST_ID, 2**64 - 1)
+        _check_integer(self, "seed", FIRST_ID, LAST_ID)
         self._check_location()
         if self.init_range is not None:
             ends = tuple(self.init_range)

@@ -39,8 +39,8 @@ class Tier:
         if self.table.path is None:
             return None
         # RocksDB keeps two write buffers, and they must not dwarf the cache.
-        budget = (self.table.cache_rows or 0) * self.row_bytes or 4 * _DEFAULT_CACHE_BYTES
-        return RocksStore(Path(self.table.path), min(max(budget // 8, 4 << 20), 256 << 20))
+        budget = (self.table.cache_rows or 0) * self.row_bytes or 8 * _DEFAULT_CACHE_BYTES
+        return RocksStore(Path(self.table.path), min(max(budget // 16, 16 << 20), 256 << 20))
 
     def limits(self, device: torch.device) -> Limits:
         rows, on_device = self.table.cache_rows, self.table.device_rows

@@ -1,0 +1,249 @@
+"""Training steps on virtual tables: python -m benchmarks.virtual_tables [dram] [ssd] [memory]
+
+Rows are 128 fp32 weights with rowwise Adagrad. Ids follow a power law, and are spread over int64.
+"""
+
+import argparse
+import itertools
+import re
+import statistics
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from benchmarks.timing import (
+    Call,
+    default_device,
+    describe,
+    print_header,
+    print_row,
+    speedup,
+    time_eager,
+)
+from benchmarks.workloads import draw_ids
+from kernelgen import EmbeddingBags, Table, VirtualTable, optim
+
+DIM = 128
+EXPONENT = 1.05
+SPREAD = 0x5851F42D4C957F2D  # odd, so multiplying by it permutes int64
+
+# Tables, rows in each, bags in each, ids in a bag.
+CPU_SHAPES = [(1, 1_000_000, 4096, 16), (8, 125_000, 2048, 10), (26, 40_000, 2048, 1)]
+GPU_SHAPES = [(1, 8_000_000, 65536, 16), (8, 1_000_000, 16384, 20), (26, 400_000, 65536, 1)]
+
+_seeds = itertools.count()
+
+
+def power_law(rows: int, count: int, device: torch.device) -> Tensor:
+    generator = torch.Generator(device).manual_seed(next(_seeds))
+    return draw_ids(count, rows, EXPONENT, generator)
+
+
+def stepper(bags: EmbeddingBags) -> Callable[..., None]:
+    optimizer, gradients = optim.RowwiseAdagrad(bags), {}
+
+    def step(ids: Tensor, offsets: Tensor, upcoming: Tensor | None = None) -> None:
+        output = bags(ids, offsets)
+        if upcoming is not None:
+            bags.prefetch(upcoming, offsets)
+        if output.shape not in gradients:
+            gradients[output.shape] = torch.randn_like(output)
+        output.backward(gradients[output.shape])
+        optimizer.step()
+
+    return step
+
+
+def every_row(tables: int, rows: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    for numbers in torch.arange(rows, device=device).split(
+        2**13 if device.type == "cpu" else 2**22
+    ):
+        yield numbers.repeat(tables), torch.arange(tables + 1, device=device) * len(numbers)
+
+
+def dram_row(shape: tuple[int, int, int, int], device: torch.device) -> None:
+    tables, rows, batch, length = shape
+    dense = EmbeddingBags([Table(rows, DIM)] * tables, device=device)
+    resident = None if device.type == "cpu" else rows
+    virtual = EmbeddingBags([VirtualTable(DIM, cache_rows=resident)] * tables, device=device)
+    for index, weights in enumerate(dense.weights):
+        weights[:1000] = virtual.virtual_table(index).read(torch.arange(1000) * SPREAD).weights
+    dense_step, virtual_step = stepper(dense), stepper(virtual)
+    for numbers, offsets in every_row(tables, rows, device):
+        for step, ids in ((dense_step, numbers), (virtual_step, numbers * SPREAD)):
+            torch.manual_seed(0)
+            step(ids, offsets)
+
+    offsets = torch.arange(tables * batch + 1, device=device) * length
+    batches = [power_law(rows, tables * batch * length, device) for _ in range(4)]
+    spread = [numbers * SPREAD for numbers in batches]
+    calls: list[Call] = [
+        lambda turn: dense_step(batches[turn % 4], offsets),
+        lambda turn: virtual_step(spread[turn % 4], offsets),
+    ]
+    for call in calls:
+        torch.manual_seed(0)
+        call(0)
+    trained = virtual.virtual_table(0).read(torch.arange(1000) * SPREAD).weights
+    assert torch.equal(trained, dense.weights[0][:1000].cpu())
+    dense_time, virtual_time = time_eager(calls, device)
+    name = f"{tables} x {rows:,} rows, {batch:,} bags of {length}"
+    print_row(name, dense_time, virtual_time, speedup(virtual_time / dense_time))
+
+
+def dram(device: torch.device) -> None:
+    print_header("Every row resident", "Dense step, µs", "DRAM step, µs", "DRAM / dense")
+    for shape in CPU_SHAPES if device.type == "cpu" else GPU_SHAPES:
+        dram_row(shape, device)
+
+
+class BareRocksdict:
+    """Reads and rewrites each batch's distinct rows, with its keys and value made beforehand."""
+
+    def __init__(self, path: Path, row_bytes: int) -> None:
+        import rocksdict
+
+        blocks = rocksdict.BlockBasedOptions()
+        blocks.set_block_size(2048)
+        blocks.set_data_block_index_type(rocksdict.DataBlockIndexType.binary_and_hash())
+        blocks.set_bloom_filter(10, False)
+        blocks.disable_cache()
+        options = rocksdict.Options(raw_mode=True)
+        options.set_block_based_table_factory(blocks)
+        options.set_compression_type(rocksdict.DBCompressionType.none())
+        options.set_allow_mmap_reads(True)
+        options.set_write_buffer_size(256 << 20)
+        options.set_target_file_size_base(256 << 20)
+        self.db = rocksdict.Rdict(str(path), options)
+        self.new_batch = rocksdict.WriteBatch
+        self.unlogged = rocksdict.WriteOptions()
+        self.unlogged.disable_wal = True
+        self.value = bytes(torch.randint(256, (row_bytes,)).tolist())
+
+    @staticmethod
+    def keys(ids: Tensor) -> list[bytes]:
+        return sorted(ids.unique().cpu().numpy().byteswap().view("V8").tolist())
+
+    def put(self, keys: list[bytes]) -> None:
+        batch = self.new_batch(raw_mode=True)
+        deque(map(batch.put, keys, [self.value] * len(keys)), maxlen=0)
+        self.db.write(batch, self.unlogged)
+
+    def step(self, keys: list[bytes]) -> None:
+        assert None not in self.db.get(keys)
+        self.put(keys)
+
+
+def ssd(device: torch.device, folder: Path, rows: int = 1_000_000) -> None:
+    warm_up, rounds, steps, batch, length = 20, 6, 8, 2048, 16
+    offsets = torch.arange(batch + 1, device=device) * length
+    count = warm_up + rounds * steps
+    batches = [power_law(rows, batch * length, device) * SPREAD for _ in range(count + 1)]
+    modules = {
+        name: EmbeddingBags(
+            [VirtualTable(DIM, "t", backend=name, path=folder / name, cache_rows=cached)],
+            device=device,
+        )
+        for name, cached in (("SSD", None), ("DRAM_SSD", rows // 10))
+    }
+    steppers = {name: stepper(bags) for name, bags in modules.items()}
+    bare = BareRocksdict(folder / "bare", modules["SSD"].statistics()["t"].row_bytes)
+    keys = [bare.keys(ids) for ids in batches]
+    for numbers, whole in every_row(1, rows, torch.device("cpu")):
+        bare.put(bare.keys(numbers * SPREAD))
+        for step in steppers.values():
+            torch.manual_seed(0)
+            step((numbers * SPREAD).to(device), whole.to(device))
+    bare.db.flush()
+    for bags in modules.values():
+        bags.commit()
+
+    def seconds(name: str, turns: range, prefetching: bool) -> float:
+        torch.manual_seed(0)
+        start = time.perf_counter()
+        for turn in turns:
+            if name in modules:
+                steppers[name](batches[turn], offsets, batches[turn + 1] if prefetching else None)
+            else:
+                bare.step(keys[turn])
+        if name in modules:
+            modules[name].statistics()  # waits for the write-back
+        return (time.perf_counter() - start) / len(turns)
+
+    names = ["rocksdict alone", *modules]
+    for name in names:
+        seconds(name, range(warm_up), prefetching=False)
+    samples = [
+        [seconds(name, range(start, start + steps), turn % 2 == 1) for name in names]
+        for turn, start in enumerate(range(warm_up, count, steps))
+    ]
+    plain, prefetched = (
+        list(map(statistics.median, zip(*samples[first::2], strict=True))) for first in (0, 1)
+    )
+    assert torch.equal(*(b.virtual_table(0).read(batches[0]).weights for b in modules.values()))
+    distinct = round(statistics.mean(map(len, keys)))
+    title = f"{rows:,} rows; {batch * length:,} ids a step, {distinct:,} distinct"
+    print_header(title, "Step, ms", "Speed against the line above", "With prefetch, ms")
+    print_row(names[0], 1e3 * plain[0], "", "")
+    for at in (1, 2):
+        print_row(
+            names[at], 1e3 * plain[at], speedup(plain[at - 1] / plain[at]), 1e3 * prefetched[at]
+        )
+    for bags in modules.values():
+        bags.close(commit=False)
+    bare.db.close()
+
+
+def resident_mib() -> float:
+    found = re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())
+    assert found is not None
+    return int(found[1]) / 1024
+
+
+def memory(folder: Path, cache_rows: int = 2**18) -> None:
+    cpu = torch.device("cpu")
+    for rows, name in ((2**12, "warm-up"), (cache_rows, "t")):  # the first loads the libraries
+        before = resident_mib()
+        table = VirtualTable(DIM, name, backend="dram_ssd", path=folder / name, cache_rows=rows)
+        bags = EmbeddingBags([table], device=cpu)
+        step, growth = stepper(bags), []
+        for numbers, offsets in every_row(1, 10 * rows, cpu):
+            step(numbers * SPREAD, offsets)
+            growth.append(resident_mib() - before)
+        found = bags.statistics()[name]
+        bags.close(commit=False)
+    print_header("Table, in caches", "Table, MiB", "Peak growth of the process, MiB")
+    for tenths in (1, 2, 5, 10):
+        size = found.rows * found.row_bytes / 2**20 * tenths / 10
+        print_row(tenths, size, max(growth[: len(growth) * tenths // 10]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="dram|ssd|memory")
+    parser.add_argument("--folder", help="on the disk to measure; by default a temporary one")
+    arguments = parser.parse_args()
+    device = default_device()
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        # Memory is first, before the others have grown the allocator's pools.
+        parts = {
+            "memory": lambda: memory(Path(folder)),
+            "dram": lambda: dram(device),
+            "ssd": lambda: ssd(device, Path(folder)),
+        }
+        if unknown := set(arguments.parts) - parts.keys():
+            parser.error(f"there is no part {min(unknown)!r}")
+        print(describe(device))
+        for name, run in parts.items():
+            if name in (arguments.parts or parts):
+                print()
+                run()
+
+
+if __name__ == "__main__":
+    main()
