@@ -5,7 +5,9 @@ python -m benchmarks.sampling [flashinfer] [vocabularies] [k] [real]
 
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import torch
@@ -24,56 +26,72 @@ from kernelgen import sampling
 
 K, P, MIN_P, VOCABULARY, BATCHES, INPUTS = 50, 0.9, 0.05, 151_936, (1, 16, 256), 4
 
-# Each case: what it reads, our call, and FlashInfer 0.7.2's eager and graph µs at each batch size.
-# Those were recorded on an H100 80GB HBM3 with torch 2.11, since it takes minutes to compile.
-Case = tuple[str, Callable[[Tensor, Tensor, Tensor], Tensor], tuple[tuple[int, int], ...]]
-FLASHINFER: dict[str, Case] = {
-    "top-k, top-p from logits, per row": (
+JOINT = partial(sampling.top_k_top_p_sampling_from_probs, filter_apply_order="joint")
+
+
+class Case(NamedTuple):
+    name: str
+    rows: str
+    function: Callable[..., Tensor]
+    thresholds: tuple[float, ...]
+    # FlashInfer 0.7.2's eager and graph µs at each batch size. It takes minutes to compile, so
+    # these were recorded, on an H100 80GB HBM3 with torch 2.11 and one input that was reused.
+    recorded: tuple[tuple[int, int], ...]
+
+
+CASES = [
+    Case(
+        "top-k, top-p from logits, per row",
         "peaked logits",
         sampling.top_k_top_p_sampling_from_logits,
+        (K, P),
         ((124, 118), (169, 170), (687, 678)),
     ),
-    "top-k, top-p from probs, per row": (
+    Case(
+        "top-k, top-p from probs, per row",
         "peaked probs",
         sampling.top_k_top_p_sampling_from_probs,
+        (K, P),
         ((66, 60), (106, 110), (494, 486)),
     ),
-    "the same, scalar k (`cake_sampling`)": (
+    Case(
+        "the same, scalar k (`cake_sampling`)",
         "peaked probs",
-        lambda x, k, p: sampling.top_k_top_p_sampling_from_probs(x, K, P),
+        sampling.top_k_top_p_sampling_from_probs,
+        (K, P),
         ((47, 10), (45, 12), (68, 66)),
     ),
-    "joint, peaked": (
+    Case("joint, peaked", "peaked probs", JOINT, (K, P), ((43, 23), (70, 76), (167, 162))),
+    Case("joint, flat", "flat probs", JOINT, (K, P), ((184, 173), (313, 324), (735, 727))),
+    Case(
+        "top-p",
         "peaked probs",
-        lambda x, k, p: sampling.top_k_top_p_sampling_from_probs(x, K, P, None, "joint"),
-        ((43, 23), (70, 76), (167, 162)),
-    ),
-    "joint, flat": (
-        "flat probs",
-        lambda x, k, p: sampling.top_k_top_p_sampling_from_probs(x, K, P, None, "joint"),
-        ((184, 173), (313, 324), (735, 727)),
-    ),
-    "top-p": (
-        "peaked probs",
-        lambda x, k, p: sampling.top_p_sampling_from_probs(x, P),
+        sampling.top_p_sampling_from_probs,
+        (P,),
         ((42, 18), (61, 66), (147, 142)),
     ),
-    "min-p": (
+    Case(
+        "min-p",
         "peaked probs",
-        lambda x, k, p: sampling.min_p_sampling_from_probs(x, MIN_P),
+        sampling.min_p_sampling_from_probs,
+        (MIN_P,),
         ((42, 19), (48, 46), (157, 154)),
     ),
-    "top-k renormalize": (
+    Case(
+        "top-k renormalize",
         "peaked probs",
-        lambda x, k, p: sampling.top_k_renorm_probs(x, K),
+        sampling.top_k_renorm_probs,
+        (K,),
         ((43, 42), (44, 43), (342, 341)),
     ),
-    "top-p renormalize": (
+    Case(
+        "top-p renormalize",
         "peaked probs",
-        lambda x, k, p: sampling.top_p_renorm_probs(x, P),
+        sampling.top_p_renorm_probs,
+        (P,),
         ((84, 80), (119, 115), (673, 664)),
     ),
-}
+]
 
 
 def make_inputs(kind: str, batch: int, size: int, device: torch.device) -> Iterator[Tensor]:
@@ -105,24 +123,34 @@ def torch_with_topk(logits: Tensor, k: int) -> Tensor:
     return draw_from_ordered(*logits.topk(k))
 
 
+def time_case(case: Case, batch: int, device: torch.device) -> tuple[float, float, float]:
+    """Eager, then replayed with torch's generator, then replayed with a tensor of seeds."""
+    inputs = list(make_inputs(case.rows, batch, VOCABULARY, device))
+    is_per_row = "per row" in case.name
+    limits = [torch.full((batch,), x, device=device) if is_per_row else x for x in case.thresholds]
+    seeds = {} if "renormalize" in case.name else {"seed": torch.arange(batch, device=device)}
+
+    def call(turn: int) -> Tensor:
+        return case.function(inputs[turn % INPUTS], *limits)
+
+    def seeded(turn: int) -> Tensor:
+        return case.function(inputs[turn % INPUTS], *limits, **seeds)
+
+    return time_eager([call], device)[0], time_graph(call, device), time_graph(seeded, device)
+
+
 def beside_flashinfer(device: torch.device) -> None:
-    print_header("Operation", "Batch", "Eager", "Graph", "FlashInfer, recorded", "Speedup")
+    ours = ("Eager", "Graph", "Graph, own seeds")
+    print_header("Operation", "Batch", *ours, "FlashInfer, recorded", "Speedup")
     ratios = []
-    for name, (kind, function, recorded) in FLASHINFER.items():
-        for batch, theirs in zip(BATCHES, recorded, strict=True):
-            inputs = list(make_inputs(kind, batch, VOCABULARY, device))
-            settings = (
-                torch.full((batch,), K, device=device),
-                torch.full((batch,), P, device=device),
+    for case in CASES:
+        for batch, (their_eager, their_graph) in zip(BATCHES, case.recorded, strict=True):
+            eager, graph, seeded = time_case(case, batch, device)
+            ratios += [their_eager / eager, their_graph / graph]
+            gains = " / ".join(map(speedup, ratios[-2:]))
+            print_row(
+                case.name, batch, eager, graph, seeded, f"{their_eager} / {their_graph}", gains
             )
-
-            def call(turn: int, function=function, inputs=inputs, settings=settings) -> Tensor:
-                return function(inputs[turn % INPUTS], *settings)
-
-            ours = time_eager([call], device)[0], time_graph(call, device)
-            ratios += [peer / own for peer, own in zip(theirs, ours, strict=True)]
-            peer = " / ".join(map(str, theirs))
-            print_row(name, batch, *ours, peer, " / ".join(map(speedup, ratios[-2:])))
     mean = statistics.geometric_mean(ratios)
     print(f"\nGeometric mean {speedup(mean)}, lowest {speedup(min(ratios))}")
 
