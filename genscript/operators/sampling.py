@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kernelgen.genscript.arguments import Access, Argument, Entry, Scalar, Tensor
-from kernelgen.genscript.dtypes import BOOL, FP32, INDICES, INT32, INT64, DType
+from kernelgen.genscript.dtypes import BOOL, FP32, INDICES, INT64, DType
 from kernelgen.genscript.variant import Operator, Selection, Variant
 
 MAX_VOCABULARY = 2**30
@@ -52,12 +52,13 @@ class Sampler(Variant):
         draws = (
             *_setting("min_p", (FP32,), "rows", "0 keeps all"),
             Scalar("joint", BOOL, doc="whether top-p shares out the row, or what top-k kept"),
-            Scalar("draws"),
+            # Not an output: Inductor 2.11 fails on an operator that returns a tensor while another,
+            # which it may write to, is absent.
+            Tensor("tokens", INDICES, ("draws",), Access.MUTATE),
+            Tensor("valid", BOOL, ("draws",), Access.MUTATE, optional=True),
             Tensor("indices", INDICES, ("draws",), optional=True, doc="the row of each draw"),
             *_setting("seed", (INT64,), "seed_count", "one, or one for each draw"),
             *_setting("offset", (INT64,), "offset_count", "one, or one for each draw"),
-            Tensor("valid", BOOL, ("draws",), Access.MUTATE, optional=True),
-            Tensor("tokens", INT32, ("draws",), Access.OUTPUT),
         )
         draw = "Draw tokens in proportion to their probability, among those that the filters keep."
         filters = (

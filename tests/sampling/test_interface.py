@@ -72,15 +72,14 @@ def test_numbers_and_tensors_of_other_types():
     assert sampling.top_k_mask_logits(logits, 2).dtype is torch.float64
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_compiled_programs_keep_drawing(hardware, dynamic):
+@pytest.mark.parametrize(("compiler", "dynamic"), [("inductor", False), ("aot_eager", True)])
+def test_compiled_programs_keep_drawing(hardware, compiler, dynamic):
     def step(logits, top_k):
         tokens, valid = sampling.sample(logits, top_k=top_k, top_p=0.99, return_valid=True)
         masked = sampling.top_k_mask_logits(logits, top_k)
         return tokens, sampling.sampling_from_logits(masked), valid
 
     torch.compiler.reset()
-    compiler = "aot_eager" if hardware.type == "cpu" else "inductor"
     compiled = torch.compile(step, fullgraph=True, dynamic=dynamic, backend=compiler)
     logits = (torch.arange(10.0, device=hardware) / 10).repeat(2, 1)
     top_k = torch.full((2,), 4, device=hardware)

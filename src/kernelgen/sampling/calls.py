@@ -42,8 +42,10 @@ def draw(
         indices, draws = indices.contiguous(), indices.shape[0]
     if check_nan and values.isnan().any():
         raise ValueError(f"{name} contains NaN")
+    is_long = indices is not None and indices.dtype is torch.int64
+    tokens = torch.empty(draws, dtype=torch.int64 if is_long else torch.int32, device=device)
     valid = torch.empty(draws, dtype=torch.bool, device=device) if return_valid else None
-    tokens = kernels_for(values.dtype, device).draw(
+    kernels_for(values.dtype, device).draw(
         values,
         name == "logits",
         *_real("temperature", temperature, rows, 1.0, _LARGEST_FLOAT),
@@ -51,13 +53,11 @@ def draw(
         *_real("top_p", top_p, rows, 1.0, 1.0),
         *_real("min_p", min_p, rows, 0.0, 1.0),
         joint,
-        draws,
+        tokens,
+        valid,
         indices,
         *seeds_for(seed, offset, generator, draws, device),
-        valid,
     )
-    if indices is not None:
-        tokens = tokens.to(indices.dtype)
     return (tokens, valid) if return_valid else tokens
 
 

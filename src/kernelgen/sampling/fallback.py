@@ -61,15 +61,15 @@ def draw(
     min_p: Tensor | None,
     shared_min_p: float,
     joint: bool,
-    draws: int,
+    tokens: Tensor,
+    valid: Tensor | None,
     indices: Tensor | None,
     seed: Tensor | None,
     shared_seed: int,
     offset: Tensor | None,
     shared_offset: int,
-    valid: Tensor | None,
-) -> Tensor:
-    device, (rows, size) = values.device, values.shape
+) -> None:
+    device, (rows, size), draws = values.device, values.shape, len(tokens)
     check_any(indices, "indices", _INDICES, device, (draws,))
     temperature = _column("temperature", temperature, shared_temperature, values)
     top_k = _column("top_k", top_k, shared_top_k, values)
@@ -96,7 +96,7 @@ def draw(
     )
     if valid is not None:
         valid.copy_(kept.any(1))
-    return torch.where(kept, weights / torch.where(greedy, 1, waits), -1).argmax(1).int()
+    tokens.copy_(torch.where(kept, weights / torch.where(greedy, 1, waits), -1).argmax(1))
 
 
 def filter_to(

@@ -17,7 +17,7 @@ from kernelgen.sampling import fallback
 
 
 class Kernels(NamedTuple):
-    draw: Callable[..., Tensor]
+    draw: Callable[..., None]
     filter: Callable[..., Tensor]  # keeps the type
     filter_to_fp32: Callable[..., Tensor]
 

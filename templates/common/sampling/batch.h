@@ -119,7 +119,11 @@ constexpr int kNoToken = -1;
 
 template <class DrawArgs>
 KERNELGEN_INLINE void store_draw(const DrawArgs& args, int64_t draw, int token) {
-  args.tokens[draw] = maximum(token, 0);
+  if (args.tokens_type) {
+    static_cast<int64_t*>(args.tokens)[draw] = maximum(token, 0);
+  } else {
+    static_cast<int32_t*>(args.tokens)[draw] = maximum(token, 0);
+  }
   if (args.valid) args.valid[draw] = token != kNoToken;
 }
 

@@ -10,7 +10,7 @@ namespace kernelgen {
 constexpr int kTeamThreads = 512;
 constexpr int kTeamWaves = kTeamThreads / kWaveLanes;
 constexpr int kOwned = kMaxTiles / kTeamThreads;  // the adjacent tiles, or bins, of a thread
-constexpr int kFew = 256;                         // so few values that all pairs are compared
+constexpr int kFew = 128;                         // so few values that all pairs are compared
 static_assert(Bins::kMost == kMaxTiles);
 
 KERNELGEN_INLINE int owned(int i) { return threadIdx.x * kOwned + i; }
@@ -216,14 +216,14 @@ struct Team {
       if (threadIdx.x < kFew) scratch.set(threadIdx.x, measure(scratch.values[threadIdx.x]));
       __syncthreads();
     }
-    constexpr int kSharers = 4, kStep = 4;  // threads for each value, and others that each reads
+    constexpr int kSharers = kTeamThreads / kFew;  // threads for each value
+    constexpr int kStep = 4;
     uint32_t dropped = rank_of(floor) - 1;  // the highest rank known to be
-#pragma unroll 1
-    for (int at = threadIdx.x; at - wave_lane() < listed * kSharers; at += kTeamThreads) {
-      const float value = scratch.values[at / kSharers];
+    if (int(threadIdx.x) - wave_lane() < listed * kSharers) {
+      const float value = scratch.values[threadIdx.x / kSharers];
       SumOf<Measure> above = 0;
 #pragma unroll 1
-      for (int first = at % kSharers * kStep; first < listed; first += kSharers * kStep) {
+      for (int first = threadIdx.x % kSharers * kStep; first < listed; first += kSharers * kStep) {
         const auto others = read_pack<kStep>(scratch.values + first);
         const auto low = read_pack<kStep>(scratch.low + first);
         const auto high = read_pack<kStep>(scratch.high + first);
