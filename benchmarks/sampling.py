@@ -181,7 +181,8 @@ def real_logits(rows: int) -> Tensor:
 
     model = "distilbert/distilgpt2"
     text = "".join(page.read_text() for page in sorted(Path(__file__).parents[1].glob("docs/*.md")))
-    tokens = AutoTokenizer.from_pretrained(model)(text, return_tensors="pt").input_ids[:, :rows]
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=rows).input_ids
     with torch.no_grad():
         return AutoModelForCausalLM.from_pretrained(model)(tokens).logits[0]
 

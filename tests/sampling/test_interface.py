@@ -14,7 +14,7 @@ from kernelgen.runtime import loader
 from kernelgen.runtime.devices import RUNTIMES
 from tests.sampling import test_draws, test_filters
 from tests.sampling.oracle import SHAPES, assert_drawn_from, filtered, logits_of, probabilities
-from tests.simulation import standing_in
+from tests.simulation import forget_chosen_kernels, standing_in
 
 LOGITS = torch.zeros(3, 5)
 
@@ -146,3 +146,17 @@ def test_the_fallback_keeps_the_same_promises(plain_torch):
     test_draws.test_a_bad_setting_flags_its_draw(plain_torch, "indices", [-1, 4, 2**40, 3])
     test_draws.test_a_bad_setting_flags_its_draw(plain_torch, "min_p", [math.nan, -1, 2, 1])
     test_draws.test_empty_batches(plain_torch)
+
+
+@pytest.mark.parametrize("target", ["avx2", "generic"])
+def test_narrower_instruction_sets(target):
+    runtime = RUNTIMES["cpu"]
+    chosen = [each for each in runtime.targets(LOGITS.device) if each.name == target]
+    if not chosen:
+        pytest.skip(f"this CPU lacks {target}")
+    forget_chosen_kernels()
+    with patch.object(runtime, "targets", return_value=chosen):
+        test_filters.test_top_k_keeps_exactly_the_k_largest_and_their_ties(LOGITS.device, "flat")
+        test_filters.test_softmax_with_a_temperature_for_each_row(LOGITS.device)
+        test_draws.check_frequencies(logits_of("flat", 999), {"top_p": 0.8}, 3000, LOGITS.device)
+    forget_chosen_kernels()

@@ -19,12 +19,14 @@ KERNELGEN_INLINE uint32_t lanes_where(Ints holds) {
 }
 
 KERNELGEN_INLINE float greatest_lane(Vector values) {
-#pragma GCC unroll 4
-  for (int distance = kLanes / 2; distance; distance /= 2) {
-    const Vector others = __builtin_shuffle(values, lane_numbers() ^ distance);
-    values = values < others ? others : values;
-  }
-  return values[0];
+#if defined(__AVX512F__)
+  return _mm512_reduce_max_ps(values);
+#else
+  float greatest = values[0];
+#pragma GCC unroll 8
+  for (int lane = 1; lane < kLanes; ++lane) greatest = maximum(greatest, values[lane]);
+  return greatest;
+#endif
 }
 
 // 2 to a power that is not positive, within two units in the last place. Subnormals become 0.
