@@ -40,7 +40,7 @@ FEATURE = Record(
 )
 
 NOT_TRAINED = -(2**63)
-NO_SLOT = -(2**63) + 1  # stands for a padding id, and is the padding id of every slab
+NO_SLOT = -(2**63) + 1  # replaces padding and missed ids: it is every slab's padding id
 
 
 @dataclass(frozen=True)

@@ -160,6 +160,39 @@ def test_every_optimizer(hardware, rule):
     Twins(mixed_tables(), hardware, make_optimizer, written=len(IDS)).run(range(10))
 
 
+def test_a_lookup_that_guessed_hits_is_made_again_after_a_miss(device):
+    twins = Twins([VirtualTable(8, cache_rows=30), Table(len(IDS), 4), VirtualTable(4)], device)
+    twins.cached._residence.guesses = True
+    twins.run([0, 0, 1, 1, 1, 2, 2])
+
+
+def test_variable_batch_sizes(device):
+    twins = Twins(mixed_tables(), device)
+    ranks, offsets = ranks_for(0, bags=12)
+    sizes, starts = [[1, 2], [0, 1], [4, 2], [2, 0]], offsets[[0, 3, 4, 10]].tolist()
+    ids = ranks.clone()
+    for start, stop in (starts[:2], starts[2:]):
+        ids[start:stop] = IDS[ranks[start:stop]]
+    outputs = [
+        bags(each.to(device), offsets.to(device), batch_sizes=sizes)
+        for bags, each in ((twins.cached, ids), (twins.dense, ranks))
+    ]
+    assert_same(*outputs)
+    twins.backward(outputs, 0)
+    twins.step()
+    twins.check()
+
+
+def test_under_torch_compile(hardware):
+    bags, optimizer = trained([VirtualTable(8, "t", cache_rows=9)], device=hardware)
+    compiled = torch.compile(lambda *batch: bags(*batch) + 1, backend="aot_eager")
+    for step in range(3):
+        output = compiled(*batch_for(bags, step))
+        output.backward(gradient_for(output, step))
+        optimizer.step()
+    assert_same(contents(bags), expected_after(range(3), device=hardware))
+
+
 def test_updating_in_backward(hardware):
     def make_optimizer(bags, **options):
         return optim.RowwiseAdagrad(bags, in_backward=True, **options)

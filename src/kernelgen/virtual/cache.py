@@ -40,12 +40,19 @@ class Cache(Store):
         self._queue: tuple[weakref.ref[Tensor], Tensor, Tensor] | None = None
 
     def admit(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Bring in absent ids. Returns their slots and records. A failure changes nothing."""
+        """Bring in absent ids. Returns their slots, and those left blank."""
         records = self.behind.fetch(ids)
-        self.rows_read += int(exists(records).sum())
+        found = exists(records)
+        stored, blank = where(found), where(~found)
+        self.rows_read += len(stored)
         slots = self._occupy(ids)
-        self.slab.write(slots, records)
-        return slots, records
+        if not len(blank):
+            self.slab.write(slots, records)
+            return slots, slots[:0]
+        if len(stored):
+            self.slab.write(slots[stored], records.index_select(0, stored))
+        self.slab.clear(blank_slots := slots[blank])
+        return slots, blank_slots
 
     def get(self, ids: Tensor) -> Tensor:
         slots = self.slab.find(ids)
@@ -112,7 +119,7 @@ class Cache(Store):
         slots = slots[slots >= 0]
         pinned = self.slab.used[slots] >= self.pins.floor
         self._vacate(slots[~pinned])
-        self.slab.write(slots[pinned], self.layout.blank(int(pinned.sum())))
+        self.slab.clear(slots[pinned])
         self.slab.dirty.index_fill_(0, slots[pinned], False)
 
     def ids(self, first: int, last: int) -> Iterator[Tensor]:

@@ -1,6 +1,7 @@
 """What virtual and host tables share: a cache whose slab the embedding kernels work on."""
 
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -62,6 +63,7 @@ class CachedRows:
         self.tally = torch.zeros(len(TALLY.fields), dtype=torch.int64, device="cpu")
         self.misses = self.evicted = 0
         self.is_torn = False
+        self.clock = table.clock if isinstance(table, VirtualTable) else time.time
         self._finish: list[Callable[[], None]] = []
         self._release = weakref.finalize(self, _stop, self._background, self._finish)
 
@@ -110,10 +112,6 @@ class CachedRows:
     @outside_autograd
     def trim(self) -> None:
         self.cache.trim()
-
-    def now(self) -> int:
-        """In microseconds."""
-        return 0
 
     def move_to(self, device: torch.device) -> None:
         """Choose the caches and their limits for the module's device."""

@@ -1,20 +1,28 @@
 """A dense table in host memory, behind the device's cache."""
 
+import math
+import mmap
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from kernelgen.runtime.memory import allocate
 from kernelgen.virtual.cached import CachedRows, outside_autograd
 from kernelgen.virtual.records import HISTORY, WEIGHTS, Columns, Field, RecordLayout
 from kernelgen.virtual.store import Store
 from kernelgen.virtual.table import HostTable
 from kernelgen.virtual.tensors import pieces, where
 
-_CPU = torch.device("cpu")
+
+def _zeros_in_own_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Memory is pinned by the page, so it must share none with another tensor."""
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 class DenseStore(Store):
@@ -29,10 +37,12 @@ class DenseStore(Store):
     def set_layout(self, layout: RecordLayout) -> None:
         old, self.columns, self.layout = self.columns, {}, layout
         for name, dtype, shape in layout.fields:
-            if name in old and old[name].shape[1:] == shape:
-                self.columns[name] = old[name].to(dtype)
+            if name in old and old[name].dtype == dtype:
+                self.columns[name] = old[name]
             else:
-                self.columns[name] = allocate((self.rows, *shape), dtype, _CPU).zero_()
+                new = self.columns[name] = _zeros_in_own_pages((self.rows, *shape), dtype)
+                if name in old:
+                    new.copy_(old[name])
 
     def get(self, ids: Tensor) -> Tensor:
         return self.layout.gather(self.columns, ids)

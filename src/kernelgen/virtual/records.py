@@ -1,6 +1,6 @@
 """The form in which stores hold rows: history, weights and optimizer state, side by side."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -89,6 +89,10 @@ class RecordLayout:
 
         states = None if data["states"] is None else tuple(map(parse, data["states"]))
         return cls(parse(data["weights"]), states)
+
+
+def microseconds(clock: Callable[[], float]) -> int:
+    return round(clock() * 1e6)
 
 
 def exists(records: Tensor) -> Tensor:

@@ -46,6 +46,7 @@ class Residence:
         self.trainer: CachedTrainer | None = None
         self.pinning = Pinning()
         self.is_closed = False
+        self._missed = True
         self._may_exceed_limits = self._is_moving = False
         for index, rows in self.tables.items():
             rows.cache.pins = self.pinning.pins
@@ -85,6 +86,7 @@ class Residence:
         gradients.residence = self
         bags._lookups.calls = self.pinning.pins.stamp  # stamps must never go back
         self.pinning.forget(bags._lookups.calls + 1)
+        self.guesses = bags.device.type == "cuda" and bags.bad_ids != "skip"  # or it counts twice
         if bags.device.type != "meta":
             self.resolver = Resolver(self.tables, bags.feature_tables, bags.device)
             self._lend()
@@ -139,10 +141,15 @@ class Residence:
         offsets = offsets.contiguous()
         first_bags, stamp = self._begin(offsets, batch_sizes)
         self._may_exceed_limits = True
-        slots = self.resolver.resolve(indices.contiguous(), offsets, first_bags, stamp)
-        output, trail = self.bags._look_up(
-            slots, offsets, sample_weights, batch_sizes, trains, leave_trail
-        )
+        found = self.resolver.find(indices.contiguous(), offsets, first_bags, stamp)
+        batch = found.slots, offsets, sample_weights, batch_sizes, trains, leave_trail
+        # After a batch of hits, a GPU starts on the next before the host knows if it had misses.
+        result = self.bags._look_up(*batch) if self.guesses and not self._missed else None
+        self._missed = self.resolver.complete(found)
+        if result is None or self._missed:
+            self.bags._lookups.calls = stamp - 1
+            result = self.bags._look_up(*batch)
+        output, trail = result
         if trail is None:
             self.release()
         else:
@@ -151,7 +158,9 @@ class Residence:
 
     def prefetch(self, indices: Tensor, offsets: Tensor, batch_sizes: BatchSizes | None) -> None:
         offsets = offsets.contiguous()
-        self.resolver.prefetch(indices.contiguous(), offsets, *self._begin(offsets, batch_sizes))
+        first_bags, stamp = self._begin(offsets, batch_sizes)
+        found = self.resolver.find(indices.contiguous(), offsets, first_bags, stamp, counted=False)
+        self.resolver.prefetch(found)
 
     def make_ready(self) -> None:
         if self.is_closed:

@@ -1,6 +1,7 @@
 """Turns the ids of a batch into slots. A batch of hits takes one launch, for all of its tables."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,11 +10,17 @@ from kernelgen.embedding.layout import Layout
 from kernelgen.genscript.operators.virtual import FEATURE, NOT_TRAINED, SLAB, TALLY, Index
 from kernelgen.runtime.loader import load
 from kernelgen.virtual.cached import CachedRows, outside_autograd
-from kernelgen.virtual.records import HISTORY
+from kernelgen.virtual.records import HISTORY, microseconds
 from kernelgen.virtual.table import HostTable
 from kernelgen.virtual.tensors import distinct, where
 
 _MISSED_IN = TALLY.fields.index("missed_in")
+
+
+class Found(NamedTuple):
+    indices: Tensor
+    slots: Tensor
+    missed: Tensor
 
 
 class Resolver:
@@ -28,8 +35,13 @@ class Resolver:
         self._feature_slabs = [numbers.get(index, -1) for index in feature_tables]
         self._features = self._feature_records(range(len(feature_tables)))
         self._tallies = torch.stack([rows.tally.to(device) for rows in self._rows])
-        self._missed_in = self._tallies[:, _MISSED_IN].zero_()
+        self._tallies[:, _MISSED_IN] = 0
+        self._host_tallies, self._copied = self._tallies, None
+        if device.type == "cuda":
+            self._host_tallies = self._tallies.cpu().pin_memory()
+            self._copied = torch.cuda.Event()  # type: ignore[no-untyped-call]
         self._calls = 0
+        self._clocks = {index: rows.clock for index, rows in tables.items()}
         for rows, tally in zip(self._rows, self._tallies, strict=True):
             rows.tally = tally
 
@@ -53,37 +65,15 @@ class Resolver:
             records.append(record)
         self._slabs = torch.tensor(records, device=self._device)
 
-    def resolve(
-        self, indices: Tensor, offsets: Tensor, first_bags: Sequence[int] | int, stamp: int
-    ) -> Tensor:
-        """`first_bags` has each feature's first bag, or is the batch size that they share."""
-        slots, missed, numbers = self._find(indices, offsets, first_bags, stamp, counted=True)
-        if numbers:
-            self._admit(indices, slots, missed, numbers)
-        return slots
-
-    @outside_autograd
-    def prefetch(
-        self, indices: Tensor, offsets: Tensor, first_bags: Sequence[int] | int, stamp: int
-    ) -> None:
-        _, missed, numbers = self._find(indices, offsets, first_bags, stamp, counted=False)
-        for rows, positions in self._misses(missed, numbers):
-            rows.prefetch(distinct(indices[positions].long()).cpu())
-
-    def mark(self, entries: Tensor, trained: Collection[int], fault: Tensor) -> None:
-        times = [rows.now() if at in trained else NOT_TRAINED for at, rows in self._tables.items()]
-        on_device = torch.tensor(times, device="cpu").to(self._device, non_blocking=True)
-        self._kernels.mark(self._slabs, self._tallies, on_device, entries, fault)
-
-    def _find(
+    def find(
         self,
         indices: Tensor,
         offsets: Tensor,
         first_bags: Sequence[int] | int,
         stamp: int,
-        counted: bool,
-    ) -> tuple[Tensor, Tensor, list[int]]:
-        """Waits for the device, to learn which slabs missed a row."""
+        counted: bool = True,
+    ) -> Found:
+        """`first_bags` has each feature's first bag, or is the batch size that they share."""
         if isinstance(first_bags, int):
             features, batch = self._features, first_bags
         else:
@@ -92,8 +82,34 @@ class Resolver:
         slots, missed = self._kernels.resolve(
             self._slabs, self._tallies, features, indices, offsets, batch, call, stamp, counted
         )
-        latest = [tally[_MISSED_IN] for tally in self._tallies.tolist()]
-        return slots, missed, [number for number, each in enumerate(latest) if each == call]
+        if self._copied is not None:
+            self._host_tallies.copy_(self._tallies, non_blocking=True)
+            self._copied.record(torch.cuda.current_stream(self._device))
+        return Found(indices, slots, missed)
+
+    def complete(self, found: Found) -> bool:
+        """Bring in the rows that the last `find` missed, and say whether there were any."""
+        if numbers := self._slabs_that_missed():
+            self._admit(*found, numbers)
+        return bool(numbers)
+
+    @outside_autograd
+    def prefetch(self, found: Found) -> None:
+        for rows, positions in self._misses(found.missed, self._slabs_that_missed()):
+            rows.prefetch(distinct(found.indices[positions].long()).cpu())
+
+    def mark(self, entries: Tensor, trained: Collection[int], fault: Tensor) -> None:
+        now = {clock: microseconds(clock) for clock in set(self._clocks.values())}
+        times = [now[clock] if at in trained else NOT_TRAINED for at, clock in self._clocks.items()]
+        on_device = torch.tensor(times, device="cpu").to(self._device, non_blocking=True)
+        self._kernels.mark(self._slabs, self._tallies, on_device, entries, fault)
+
+    def _slabs_that_missed(self) -> list[int]:
+        """Waits for `find`, but not for what was launched after it."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        tallies = enumerate(self._host_tallies.tolist())
+        return [number for number, tally in tallies if tally[_MISSED_IN] == self._calls]
 
     @outside_autograd
     def _admit(self, indices: Tensor, slots: Tensor, missed: Tensor, numbers: list[int]) -> None:

@@ -22,6 +22,7 @@ from kernelgen.virtual.records import (
     Field,
     RecordLayout,
     exists,
+    microseconds,
     state_column,
 )
 from kernelgen.virtual.store import FIRST_ID, LAST_ID, DurableStore, NoStore, Store
@@ -128,7 +129,7 @@ class VirtualRows(CachedRows):
         """Apply `eviction`, or else the table's own. Returns the number of rows deleted."""
         if (eviction := eviction or self.table.eviction) is None:
             raise ValueError(f"table {self.name!r} has no eviction of its own, so pass one")
-        now, before = self.now(), len(self)
+        now, before = microseconds(self.clock), len(self)
         kept_ids, kept_times = [], []
         for ids, records in self.chunks():
             failing = eviction.fails(self.cache.layout.split(records), now)
@@ -142,12 +143,9 @@ class VirtualRows(CachedRows):
         self.evicted += before - len(self)
         return before - len(self)
 
-    def now(self) -> int:
-        return round(self.table.clock() * 1e6)
-
     def admit(self, ids: Tensor) -> Tensor:
-        slots, records = self.cache.admit(ids)
-        self._draw_into(slots[where(~exists(records)).to(slots.device)])
+        slots, blank = self.cache.admit(ids)
+        self._draw_into(blank)
         return slots
 
     def check_columns(self, ids: Tensor, columns: Mapping[str, Tensor]) -> None:
@@ -167,7 +165,7 @@ class VirtualRows(CachedRows):
         for positions in pieces(ids.argsort(), self.cache.chunk_rows):
             records = self._with_first_weights(ids[positions])
             created = ~exists(records)
-            records[created, UPDATED_AT] = self.now()
+            records[created, UPDATED_AT] = microseconds(self.clock)
             views = self.cache.layout.split(records)
             for name, values in columns.items():
                 views[name].copy_(values[positions.to(values.device)])
@@ -263,7 +261,7 @@ class VirtualRows(CachedRows):
 
     def _draw_into(self, slots: Tensor) -> None:
         slab = self.cache.slab
-        for part in pieces(slots, self.cache.chunk_rows):
+        for part in pieces(slots, 8 * self.cache.chunk_rows):
             slab.columns[WEIGHTS].index_copy_(0, part, self._draw(slab.ids[part]))
 
     def _draw(self, ids: Tensor) -> Tensor:

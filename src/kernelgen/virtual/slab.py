@@ -121,6 +121,10 @@ class Slab:
     def write(self, slots: Tensor, records: Tensor) -> None:
         self.layout.scatter(records, self.columns, slots)
 
+    def clear(self, slots: Tensor) -> None:
+        for field in self.layout.fields:
+            self.columns[field.name].index_fill_(0, slots, 0)
+
     def _reindex(self) -> None:
         """Erased cells are not reused, so from time to time the index is built anew."""
         slots = where(self.occupied)
