@@ -39,6 +39,10 @@ class Kernel:
     name: str
     on_every_core: bool = True
 
+    @property
+    def programs(self) -> str:
+        return "cores" if self.on_every_core else "1"
+
 
 @dataclass(frozen=True)
 class Pipeline:

@@ -74,10 +74,11 @@ class TritonSpeller(Speller):
                 pending += value.operands if value.rank > Rank.UNIFORM else ()
         return {each for each in seen if each.rank is Rank.UNIFORM or not each.operands}
 
-    def reads(
-        self, values: Iterable[Value], op: str, name: str | None = None, in_pass: bool = False
-    ) -> bool:
-        return any((each.op, each.payload) == (op, name) for each in self.inputs(values, in_pass))
+    def reads(self, values: Iterable[Value], op: str, name: str | None = None) -> bool:
+        return (op, name) in {(each.op, each.payload) for each in self.inputs(values)}
+
+    def pass_reads(self, values: Iterable[Value], op: str, name: str | None = None) -> bool:
+        return self.reads(self.inputs(values, in_pass=True), op, name)
 
     def _expand(self, value: Value, in_uniform_code: bool) -> tuple[str, int]:
         has_floats = any(each.kind is Kind.FLOAT for each in (value, *value.operands))
