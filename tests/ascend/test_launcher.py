@@ -14,7 +14,7 @@ from kernelgen.build.package import Request
 from kernelgen.genscript.backends import ASCEND
 from kernelgen.genscript.chips import LaunchTarget
 from kernelgen.genscript.dtypes import FP16
-from kernelgen.genscript.operators.embedding import Lookup
+from kernelgen.genscript.operators.embedding import Lookup, SampleGradient
 from kernelgen.genscript.output import write_files
 from kernelgen.genscript.render import pipeline_of, render_launcher, render_variant
 from tests.ascend import lowering, recording
@@ -141,6 +141,15 @@ def test_workspace_is_zeroed_first_and_errors_stop_the_launch(rendered):
     status, calls = recorder.launch(variant, values, CORES)
     recorder.launch_status.value = 0
     assert (status, len(calls)) == (507, 1)
+
+
+def test_a_kernel_that_takes_the_compilers_lock_is_refused(tmp_path):
+    variant = SampleGradient(FP16)
+    text = render_variant(variant, ASCEND)[f"ascend/embedding/{variant.source_name(ASCEND)}"]
+    source = tmp_path / "scattered.py"
+    source.write_text(text.replace("results, lanes < count)", "results, results > 0)"))
+    with pytest.raises(lowering.LoweringError, match="sync_block_lock_layout, which its launcher"):
+        lowering.in_worker(compile_ahead, variant, source, LaunchTarget.parse("910B"), print)
 
 
 def test_render_adds_launchers_and_check_knows_their_mode(tmp_path):
