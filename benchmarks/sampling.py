@@ -198,6 +198,10 @@ def main(tables: tuple[str, ...], batches: tuple[int, ...]) -> None:
     if "flashinfer" in tables and "H100" in describe(device):
         beside_flashinfer(device)
         print()
+    elif "flashinfer" in tables:
+        print("FlashInfer's recorded times hold only for an H100, so that table is left out.\n")
+    if set(tables) == {"flashinfer"}:
+        return
 
     shapes = []
     if "vocabularies" in tables:
