@@ -63,22 +63,27 @@ class TritonSpeller(Speller):
     def addends(self, stage: Stage) -> list[Value]:
         return [total.operands[0] for total in stage.sums]
 
-    def inputs(self, values: Iterable[Value], in_pass: bool = False) -> set[Value]:
-        """The leaves and uniform values that `values` read, or that their own pass reads."""
-        seen: set[Value] = set()
-        pending = list(values)
-        while pending:
-            value = pending.pop()
-            if value not in seen and (value.rank is Rank.ELEMENT or not in_pass):
-                seen.add(value)
-                pending += value.operands if value.rank > Rank.UNIFORM else ()
-        return {each for each in seen if each.rank is Rank.UNIFORM or not each.operands}
+    def inputs(self, values: Iterable[Value]) -> set[Value]:
+        """The leaves and uniform values that `values` read."""
+        found = _reachable(values, through=Rank.ROW)
+        return {each for each in found if each.rank is Rank.UNIFORM or not each.operands}
 
     def reads(self, values: Iterable[Value], op: str, name: str | None = None) -> bool:
         return (op, name) in {(each.op, each.payload) for each in self.inputs(values)}
 
     def pass_reads(self, values: Iterable[Value], op: str, name: str | None = None) -> bool:
-        return self.reads(self.inputs(values, in_pass=True), op, name)
+        """Like `reads`, leaving out what only an earlier pass's sums read."""
+        found = _reachable(values, through=Rank.ELEMENT)
+        return (op, name) in {(each.op, each.payload) for each in found}
+
+    def tile_size(self, method: Method) -> int:
+        """Each per-element value may take a tile of the unified buffer.
+
+        LAMB has 22, and at 4096 elements overflows a 910B's by a sixth.
+        """
+        found = _reachable(self.results(method), through=Rank.ROW)
+        tiles = sum(each.rank is Rank.ELEMENT for each in found)
+        return next((size for size in (2048, 1024, 512) if size * tiles <= 24 * 2048), 256)
 
     def _expand(self, value: Value, in_uniform_code: bool) -> tuple[str, int]:
         has_floats = any(each.kind is Kind.FLOAT for each in (value, *value.operands))
@@ -106,6 +111,17 @@ class TritonSpeller(Speller):
         if value.op in _LOGIC:
             operands = [f"({text} != 0)" for text in operands]
         return self.language.formats["to_float"].format(form.format(*operands))
+
+
+def _reachable(values: Iterable[Value], through: Rank) -> set[Value]:
+    """`values`, and the operands of each value found whose rank is at least `through`."""
+    found: set[Value] = set()
+    pending = list(values)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += value.operands if value.rank >= through else ()
+    return found
 
 
 def _rounded_to_fp32(number: float) -> float:
