@@ -1,0 +1,223 @@
+"""The gated delta rule. For each value head, with a state S of shape [K, V], every token does
+
+    S = exp(g) S;  d = beta (v - S^T k);  S = S + k d^T;  o = scale S^T q.
+
+`Recurrent` does just that. `Chunked` solves for all the d of a chunk of tokens at once, so that the
+work is matrix products. `StatePass` is the serial part of the chunked form alone.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from kernelgen.genscript.arguments import Access, Argument, Entry, Scalar, Size, Tensor
+from kernelgen.genscript.backends import CPU, CUDA, Backend
+from kernelgen.genscript.dtypes import BF16, BOOL, FLOATS, FP32, INDICES, DType
+from kernelgen.genscript.faults import FAULT_ARGUMENT
+from kernelgen.genscript.variant import Operator, Selection, Variant
+
+MAX_HEAD_SIZE = 256
+MAX_HEADS = 2**15  # so that the product of two head counts fits 32 bits
+CHUNK_SIZES = (16, 32, 64)
+NORM_EPSILON = 1e-6
+# exp of this is 0 in fp32. Raising lower gates to it keeps their sums finite and exact.
+LOWEST_GATE = -128.0
+PADDING_SLOT = -1
+
+
+class FaultCode(IntEnum):
+    BAD_OFFSET = 1
+    BAD_SLOT = 2
+    BAD_CHUNK_COUNT = 3
+
+
+SEQUENCES = "offset_count - 1 if offset_count else batch"
+CU_SEQLENS = Tensor("cu_seqlens", INDICES, ("offset_count",), optional=True)
+
+
+class Slab(NamedTuple):
+    """The value columns of a state that a Triton task keeps, and how many chunks it loads ahead."""
+
+    columns: int
+    stages: int
+
+
+def _tile(size: int) -> int:
+    """Triton's tiles are powers of two, and matrix units take no less than 16."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+@dataclass(frozen=True)
+class DeltaRule(Variant):
+    operator = "delta_rule"
+
+    dtype: DType
+    key_size: int
+    value_size: int
+    v_first: bool = False  # whether states are stored as [V, K]
+
+    norm_epsilon = NORM_EPSILON
+    lowest_gate = LOWEST_GATE
+    padding_slot = PADDING_SLOT
+    fault_codes = FaultCode
+
+    @property
+    def name(self) -> str:
+        layout = "_v_first" * self.v_first
+        return f"{self.template}_{self.dtype}_k{self.key_size}_v{self.value_size}{layout}"
+
+    @property
+    def state_dtype(self) -> DType:
+        """The one answer that allocation, argument checks and every kernel read."""
+        return self.dtype.accumulator
+
+    @property
+    def state_shape(self) -> tuple[int, int]:
+        sizes = (self.key_size, self.value_size)
+        return sizes[::-1] if self.v_first else sizes
+
+    @property
+    def state_strides(self) -> tuple[int, int]:
+        """Along K and along V."""
+        return (1, self.key_size) if self.v_first else (self.value_size, 1)
+
+    @property
+    def key_tile(self) -> int:
+        return _tile(self.key_size)
+
+    def slabs(self, backend: Backend) -> tuple[Slab, Slab]:
+        """A narrow and a wide one. AMD has 64 KiB of shared memory, and a 910B 192 KiB."""
+        most_elements = 8192 if backend is CUDA and self.dtype.size == 2 else 4096
+        columns = min(64, _tile(self.value_size), most_elements // self.key_tile)
+        most_stages = 1 if self.key_tile * self.dtype.size > 256 else 3 if backend is CUDA else 2
+        return Slab(min(columns, 32), most_stages), Slab(columns, min(most_stages, 2))
+
+    def source_template(self, backend: Backend) -> str:
+        """Triton gives one source the matrix units of all three accelerators."""
+        if backend is CPU:
+            return super().source_template(backend)
+        return f"triton/{self.operator}/{self.template}.py.j2"
+
+    def _rows(self, name: str, heads: str, size: int) -> Tensor:
+        return Tensor(name, self.dtype, ("batch", "tokens", heads, size), strided=True)
+
+    def _output(self, name: str) -> Tensor:
+        shape = ("batch", "tokens", "heads", self.value_size)
+        return Tensor(name, self.dtype, shape, Access.OUTPUT)
+
+    def _states(self, name: str, access: Access, count: Size = SEQUENCES) -> Tensor:
+        shape = (count, "heads", *self.state_shape)
+        is_pool = count != SEQUENCES
+        return Tensor(name, self.state_dtype, shape, access, optional=True, strided=is_pool)
+
+    def _rule_arguments(self, *states: Tensor) -> tuple[Argument, ...]:
+        per_token = ("batch", "tokens", "heads")
+        return (
+            self._rows("q", "key_heads", self.key_size),
+            self._rows("k", "key_heads", self.key_size),
+            self._rows("v", "heads", self.value_size),
+            Tensor("g", FLOATS, per_token, optional=True, strided=True),
+            Tensor("beta", FLOATS, per_token, optional=True, strided=True),
+            Tensor("A_log", FLOATS, ("heads",), optional=True, doc="if `g` is the gate's input"),
+            Tensor("dt_bias", FLOATS, ("heads",), optional=True),
+            CU_SEQLENS,
+            self._states("initial_state", Access.READ),
+            self._states("final_state", Access.MUTATE),
+            *states,
+            self._output("output"),
+            FAULT_ARGUMENT,
+            Scalar("scale", FP32),
+            Scalar("beta_limit", FP32, doc="unless 0, beta is this times the sigmoid of `beta`"),
+            Scalar("normalize", BOOL, doc="whether q and k are divided by their lengths"),
+        )
+
+
+@dataclass(frozen=True)
+class Chunked(DeltaRule):
+    template = "chunked"
+
+    portable: bool = False  # rules out the kernel that needs a Hopper GPU
+
+    @property
+    def name(self) -> str:
+        return super().name + "_portable" * self.portable
+
+    @property
+    def suits_hopper(self) -> bool:
+        return self.dtype.size == 2 and self.key_size in (64, 128) and self.value_size % 64 == 0
+
+    def source_template(self, backend: Backend) -> str:
+        if backend is CUDA and self.suits_hopper and not self.portable:
+            return f"hopper/{self.operator}/{self.template}.cu.j2"
+        return super().source_template(backend)
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        doc = "Every token's output, computed a chunk of tokens at a time."
+        return (Entry("chunked", doc, self._rule_arguments()),)
+
+
+@dataclass(frozen=True)
+class Recurrent(DeltaRule):
+    template = "recurrent"
+
+    def source_template(self, backend: Backend) -> str:
+        """Decoding has no matrix products, and a compiled kernel is launched sooner."""
+        return Variant.source_template(self, backend)
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        arguments = self._rule_arguments(
+            self._states("state_pool", Access.MUTATE, "slot_count"),
+            Tensor("state_indices", INDICES, (SEQUENCES,), optional=True, doc="into the pool"),
+        )
+        doc = "Every token's output, computed a token at a time. A pool replaces both states."
+        return (Entry("recurrent", doc, arguments),)
+
+
+@dataclass(frozen=True)
+class StatePass(DeltaRule):
+    template = "state_pass"
+
+    chunk_size: int = field(default=64, kw_only=True)
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}_chunk{self.chunk_size}"
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        per_token = ("batch", "tokens", "heads")
+        arguments = (
+            self._rows("k", "key_heads", self.key_size),
+            self._rows("w", "heads", self.key_size),
+            self._rows("u", "heads", self.value_size),
+            Tensor("g", FLOATS, per_token, optional=True, strided=True, doc="summed in a chunk"),
+            CU_SEQLENS,
+            self._states("initial_state", Access.READ),
+            self._states("final_state", Access.MUTATE),
+            Tensor("h", self.dtype, ("batch", "chunks", "heads", *self.state_shape), Access.OUTPUT),
+            Tensor(
+                "v_new", self.dtype, (*per_token, self.value_size), Access.MUTATE, optional=True
+            ),
+            FAULT_ARGUMENT,
+            Scalar("chunks", doc="in each row of the batch"),
+            Scalar("to_log2", FP32, doc="turns `g` into a logarithm to base 2"),
+        )
+        doc = "The state at the start of each chunk, and the values that each token writes."
+        return (Entry("state_pass", doc, arguments),)
+
+
+def variants(selection: Selection) -> Iterator[Variant]:
+    """Those for Qwen's heads. Other sizes are rendered on first use."""
+    for dtype in selection.weights_dtypes:
+        for form in (Chunked, Recurrent, StatePass):
+            yield form(dtype, 128, 128)
+
+
+def is_prebuilt(variant: Variant) -> bool:
+    return isinstance(variant, Chunked | Recurrent) and variant.dtype is BF16
+
+
+OPERATOR = Operator("delta_rule", "The gated delta rule.", variants, is_prebuilt)

@@ -1,0 +1,19 @@
+"""The gated delta rule, with flash-linear-attention's names and arguments."""
+
+from kernelgen.delta_rule.faults import check
+from kernelgen.delta_rule.functions import (
+    chunk_gated_delta_rule,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_gated_delta_rule_update,
+)
+from kernelgen.delta_rule.state_pass import chunk_gated_delta_rule_fwd_h
+from kernelgen.delta_rule.switch import switch_transformers
+
+__all__ = [
+    "check",
+    "chunk_gated_delta_rule",
+    "chunk_gated_delta_rule_fwd_h",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gated_delta_rule_update",
+    "switch_transformers",
+]

@@ -1,0 +1,115 @@
+"""The whole rule: chunked, recurrent, and recurrent over a pool of states."""
+
+from torch import Tensor
+
+from kernelgen.delta_rule.dispatch import run
+from kernelgen.delta_rule.options import beta_limit, check_chunk_size, check_gates, refuse
+from kernelgen.delta_rule.shortcuts import Result
+from kernelgen.genscript.operators.delta_rule import Chunked, Recurrent
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: None = None,
+    *,
+    chunk_size: int = 64,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    transpose_state_layout: bool = False,
+    head_first: bool = False,
+) -> Result:
+    """The outputs [B, T, HV, V] and, if it is asked for, the final state [N, HV, K, V].
+
+    q and k are [B, T, H, K] and v is [B, T, HV, V]. g, the log of the decay, and beta are
+    [B, T, HV]. With `cu_seqlens`, B is 1 and holds N sequences end to end.
+    `cu_seqlens_cpu`, `chunk_indices` and `chunk_size` cannot change the result, and are not needed.
+    """
+    refuse(cp_context=cp_context, head_first=head_first or None)
+    check_chunk_size(chunk_size)
+    check_gates(g, beta, A_log, dt_bias, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
+    limit = beta_limit(use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = (scale, use_qk_l2norm_in_kernel, limit, state_v_first or transpose_state_layout)
+    tensors = (q, k, v, g, beta, A_log, dt_bias, cu_seqlens, initial_state)
+    return run(Chunked, options, output_final_state, tensors)
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: None = None,
+    gv: None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    transpose_state_layout: bool = False,
+) -> Result:
+    """The same result as `chunk_gated_delta_rule`, and faster for a few tokens a sequence."""
+    if gk is not None or gv is not None:
+        raise NotImplementedError(
+            f"{'gv' if gk is None else 'gk'} is not implemented. If you meant beta, pass it by name"
+        )
+    check_gates(g, beta, A_log, dt_bias, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
+    limit = beta_limit(use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = (scale, use_qk_l2norm_in_kernel, limit, state_v_first or transpose_state_layout)
+    tensors = (q, k, v, g, beta, A_log, dt_bias, cu_seqlens, initial_state)
+    return run(Recurrent, options, output_final_state, tensors)
+
+
+def fused_recurrent_gated_delta_rule_update(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    state_pool: Tensor,
+    state_indices: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """The outputs. Sequence i updates `state_pool[state_indices[i]]`, or slot i, in place.
+
+    An index of -1 marks padding: no state changes, and the outputs are zero. The other indices
+    must differ from each other.
+    """
+    check_gates(g, beta, A_log, dt_bias, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
+    limit = beta_limit(use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = (scale, use_qk_l2norm_in_kernel, limit, state_v_first)
+    if state_pool is None:
+        raise TypeError("state_pool must be a tensor, got None")
+    tensors = (q, k, v, g, beta, A_log, dt_bias, cu_seqlens, None, state_pool, state_indices)
+    return run(Recurrent, options, False, tensors)[0]

@@ -1,0 +1,63 @@
+"""Two more ways to run GPU kernels on the host: the Hopper kernel, and HIP's Triton kernels."""
+
+import ctypes
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from kernelgen.build.compile import digest
+from kernelgen.build.toolchains import TOOLCHAINS
+from kernelgen.delta_rule.faults import monitor_of
+from kernelgen.genscript.backends import CUDA
+from kernelgen.genscript.operators.delta_rule import Chunked
+from kernelgen.runtime import loader
+from kernelgen.runtime.devices import RUNTIMES
+from tests.ascend import interpreter, toolkit
+from tests.hip.emulation import EmulatedRuntime, HostToolchain
+from tests.simulation import standing_in
+
+STAND_IN = Path(__file__).with_name("stand_in")
+
+
+class HopperToolchain(HostToolchain):
+    def identity(self):
+        return super().identity() + digest([path.read_text() for path in STAND_IN.rglob("*.h")])
+
+    def command(self, *arguments):
+        compiler, *rest = super().command(*arguments)
+        return [compiler, f"-I{STAND_IN}", "-Wl,-Bsymbolic", *rest]
+
+
+@contextmanager
+def emulated_hopper():
+    """The emulator takes HIP's spelling, so the HIP backend is given CUDA's template."""
+    choose = Chunked.source_template
+    with (
+        patch.dict(TOOLCHAINS, hip=HopperToolchain()),
+        patch.object(Chunked, "source_template", lambda variant, _: choose(variant, CUDA)),
+        patch.object(loader, "_load", loader._load.__wrapped__),
+        standing_in(EmulatedRuntime(32, ("-O1",))) as device,
+    ):
+        yield device
+
+
+class _WithMailbox(list):
+    """The memory that the interpreter lets a kernel touch. A GPU's also writes to its mailbox."""
+
+    def __setitem__(self, where, extents):
+        mailbox = ctypes.addressof(monitor_of(torch.device("cpu")).mailbox)
+        super().__setitem__(where, sorted([*extents, (mailbox, mailbox + 7)]))
+
+
+@contextmanager
+def interpreted_hip():
+    """Inside an emulated HIP device, sends its Triton kernels to the interpreter."""
+    toolkit.require(toolkit.TRITON)
+    with (
+        patch.object(RUNTIMES["hip"], "selecting", lambda device: interpreter.visible()),
+        patch.object(interpreter, "CORES", 2**22),
+        patch.object(interpreter, "_extents", _WithMailbox()),
+    ):
+        yield

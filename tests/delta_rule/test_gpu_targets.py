@@ -1,0 +1,47 @@
+"""The GPU kernels, compiled here for chips that need not be here."""
+
+import json
+import subprocess
+
+import pytest
+
+from kernelgen.build.toolchains import TOOLCHAINS
+from kernelgen.genscript.backends import CUDA, HIP, Target
+from kernelgen.genscript.dtypes import BF16
+from kernelgen.genscript.operators.delta_rule import Chunked
+from kernelgen.genscript.output import write_files
+from kernelgen.genscript.render import render_variant
+from tests.ascend import toolkit
+from tests.processes import run_python
+
+TRITON = toolkit.TRITON.with_name("triton-3.6.0")
+
+
+@pytest.mark.parametrize("arch", HIP.targets)
+def test_amd_kernels_use_matrix_cores_and_fit(arch):
+    if not TRITON.is_dir():
+        pytest.skip(f"no {TRITON.name}: run .ci/install.d/delta_rule.sh")
+    program = f"import sys; sys.path.insert(0, {str(TRITON)!r})\n"
+    program += (
+        f"from tests.delta_rule.compile_triton import main; main({arch!r}, 'bfloat16', 128, 128)"
+    )
+    output = run_python("-c", program, TRITON_CACHE_DIR=f"{TRITON}-compiled")
+    kernels = json.loads(output.splitlines()[-1])
+    assert list(kernels) == ["solve", "scan", "pass_states"]
+    for kernel in kernels.values():
+        assert kernel["matrix_instructions"] > 0
+        assert kernel["shared_bytes"] <= 64 << 10
+        assert kernel["spilled_registers"] == 0 or not arch.startswith("gfx9")
+
+
+def test_the_hopper_kernel_keeps_its_products_in_the_background(tmp_path):
+    """When ptxas cannot, it only says so, and waits after each."""
+    variant = Chunked(BF16, 128, 128)
+    write_files(render_variant(variant, CUDA), tmp_path)
+    target = Target("sm_90a", ("-gencode=arch=compute_90a,code=sm_90a", "-Xptxas=-v"))
+    source = f"cuda/delta_rule/{variant.source_name(CUDA)}"
+    command = TOOLCHAINS["cuda"].command(target, source, "cuda/include", "library.so")
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "for 'sm_90a'" in result.stderr
+    assert "serialized" not in result.stderr

@@ -1,0 +1,97 @@
+import pytest
+import torch
+
+from kernelgen import delta_rule
+from kernelgen.delta_rule import fused_recurrent_gated_delta_rule as recurrent
+from kernelgen.delta_rule import fused_recurrent_gated_delta_rule_update as update
+from tests.delta_rule.oracle import assert_close, make_inputs, slice_from_nan, token_loop
+
+
+def step_inputs(device, lengths):
+    inputs = make_inputs(device, lengths, heads=(1, 2))
+    return inputs, inputs.pop("initial_state")
+
+
+def test_padding_changes_nothing_and_gives_zeros(device):
+    inputs, pool = step_inputs(device, [1, 1])
+    before = pool.clone()
+    expected, states = token_loop(**inputs, initial_state=before)
+    inputs["v"][1] = torch.nan
+    output = update(**inputs, state_pool=pool, state_indices=torch.tensor([0, -1], device=device))
+    assert_close((output[0], pool[0]), (expected[0], states[0]), torch.float32)
+    assert torch.equal(pool[1], before[1])
+    assert not output[1].any()
+
+
+@pytest.mark.parametrize("margin", [1, 4])
+def test_draft_tokens_in_a_pool_with_gaps(device, margin):
+    inputs, states = step_inputs(device, [3, 1])
+    pool = slice_from_nan(torch.cat([states[1:], states, states[:1]]), margin)
+    before, indices = pool.clone(), torch.tensor([3, 0], dtype=torch.int32, device=device)
+    output = update(**inputs, state_pool=pool, state_indices=indices)
+    assert_close((output, pool[[3, 0]]), token_loop(**inputs, initial_state=states), torch.float32)
+    assert torch.equal(pool[1:3], before[1:3])
+
+
+def test_without_indices_each_sequence_has_its_own_slot(device):
+    inputs, pool = step_inputs(device, [1, 1])
+    expected = token_loop(**inputs, initial_state=pool.clone())
+    assert_close((update(**inputs, state_pool=pool), pool), expected, torch.float32)
+    with pytest.raises(ValueError, match="state_pool has 1 slots for 2 sequences"):
+        update(**inputs, state_pool=pool[:1])
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_each_step_of_a_decoding_loop_reads_its_own_tensors(device, in_place):
+    """Calls after the first take a shortcut, unless the layout changes, as in the last."""
+    steps = [step_inputs(device, [1, 1])[0] for _ in range(4)]
+    steps[3]["v"] = slice_from_nan(steps[3]["v"], 1)
+    state = step_inputs(device, [1, 1])[1]
+    for step in steps:
+        expected = token_loop(**step, initial_state=state)
+        if in_place:
+            output = update(**step, state_pool=state)
+        else:
+            output, state = recurrent(**step, initial_state=state, output_final_state=True)
+        assert_close((output, state), expected, torch.float32)
+
+
+@pytest.mark.parametrize("index", [2, -2, 2**40])
+def test_a_bad_index_touches_no_state(device, index):
+    inputs, pool = step_inputs(device, [1, 1])
+    before = pool.clone()
+    with pytest.raises(IndexError, match=rf"state_indices\[1\] is {index}, .* has 2 slots"):
+        update(**inputs, state_pool=pool, state_indices=torch.tensor([-1, index], device=device))
+        delta_rule.check()
+    assert torch.equal(pool, before)
+
+
+def test_a_pool_of_another_type_is_refused(hardware):
+    inputs, pool = step_inputs(hardware, [1])
+    with pytest.raises(TypeError, match=r"state_pool must be torch\.float32"):
+        update(**inputs, state_pool=pool.bfloat16())
+
+
+def test_an_update_that_autograd_would_miss_is_refused(hardware):
+    inputs, pool = step_inputs(hardware, [1])
+    inputs["v"].requires_grad_()
+    with pytest.raises(RuntimeError, match="no gradient"):
+        update(**inputs, state_pool=pool)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_under_graph_replay_a_fault_blocks_updates_until_it_is_raised():
+    inputs, pool = step_inputs("cuda", [1, 1])
+    indices, graph = torch.tensor([0, 1], device="cuda"), torch.cuda.CUDAGraph()
+    update(**inputs, state_pool=pool, state_indices=indices)
+    with torch.cuda.graph(graph):
+        update(**inputs, state_pool=pool, state_indices=indices)
+    before = pool.clone()
+    for values in ([-1, 7], [0, 1]):
+        indices.copy_(torch.tensor(values))
+        graph.replay()
+    assert torch.equal(pool, before)
+    with pytest.raises(IndexError, match="is 7"):
+        update(**inputs, state_pool=pool, state_indices=indices)
+    graph.replay()
+    assert not torch.equal(pool, before)
