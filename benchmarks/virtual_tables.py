@@ -1,4 +1,4 @@
-"""Training steps on virtual tables: python -m benchmarks.virtual_tables [dram] [ssd] [memory]
+"""Training steps on virtual tables: python -m benchmarks.virtual_tables [PART]...
 
 Rows are 128 fp32 weights with rowwise Adagrad. Ids follow a power law, and are spread over int64.
 """
@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -47,10 +48,10 @@ def power_law(rows: int, count: int, device: torch.device) -> Tensor:
 def stepper(bags: EmbeddingBags) -> Callable[..., None]:
     optimizer, gradients = optim.RowwiseAdagrad(bags), {}
 
-    def step(ids: Tensor, offsets: Tensor, upcoming: Tensor | None = None) -> None:
+    def step(ids: Tensor, offsets: Tensor, model: Callable[[], None] | None = None) -> None:
         output = bags(ids, offsets)
-        if upcoming is not None:
-            bags.prefetch(upcoming, offsets)
+        if model is not None:
+            model()
         if output.shape not in gradients:
             gradients[output.shape] = torch.randn_like(output)
         output.backward(gradients[output.shape])
@@ -140,10 +141,10 @@ class BareRocksdict:
 
 
 def ssd(device: torch.device, folder: Path, rows: int = 1_000_000) -> None:
-    warm_up, rounds, steps, batch, length = 20, 6, 8, 2048, 16
+    warm_up, rounds, steps, batch, length = 20, 5, 8, 2048, 16
     offsets = torch.arange(batch + 1, device=device) * length
     count = warm_up + rounds * steps
-    batches = [power_law(rows, batch * length, device) * SPREAD for _ in range(count + 1)]
+    batches = [power_law(rows, batch * length, device) * SPREAD for _ in range(count)]
     modules = {
         name: EmbeddingBags(
             [VirtualTable(DIM, "t", backend=name, path=folder / name, cache_rows=cached)],
@@ -163,12 +164,12 @@ def ssd(device: torch.device, folder: Path, rows: int = 1_000_000) -> None:
     for bags in modules.values():
         bags.commit()
 
-    def seconds(name: str, turns: range, prefetching: bool) -> float:
+    def seconds(name: str, turns: range) -> float:
         torch.manual_seed(0)
         start = time.perf_counter()
         for turn in turns:
             if name in modules:
-                steppers[name](batches[turn], offsets, batches[turn + 1] if prefetching else None)
+                steppers[name](batches[turn], offsets)
             else:
                 bare.step(keys[turn])
         if name in modules:
@@ -176,27 +177,43 @@ def ssd(device: torch.device, folder: Path, rows: int = 1_000_000) -> None:
         return (time.perf_counter() - start) / len(turns)
 
     names = ["rocksdict alone", *modules]
-    for name in names:
-        seconds(name, range(warm_up), prefetching=False)
-    samples = [
-        [seconds(name, range(start, start + steps), turn % 2 == 1) for name in names]
-        for turn, start in enumerate(range(warm_up, count, steps))
-    ]
-    plain, prefetched = (
-        list(map(statistics.median, zip(*samples[first::2], strict=True))) for first in (0, 1)
-    )
+    spans = [range(warm_up), *(range(at, at + steps) for at in range(warm_up, count, steps))]
+    samples = [[seconds(name, turns) for name in names] for turns in spans][1:]
+    times = list(map(statistics.median, zip(*samples, strict=True)))
     assert torch.equal(*(b.virtual_table(0).read(batches[0]).weights for b in modules.values()))
     distinct = round(statistics.mean(map(len, keys)))
     title = f"{rows:,} rows; {batch * length:,} ids a step, {distinct:,} distinct"
-    print_header(title, "Step, ms", "Speed against the line above", "With prefetch, ms")
-    print_row(names[0], 1e3 * plain[0], "", "")
-    for at in (1, 2):
-        print_row(
-            names[at], 1e3 * plain[at], speedup(plain[at - 1] / plain[at]), 1e3 * prefetched[at]
-        )
+    print_header(title, "Step, ms", "Speed against the line above")
+    for at, name in enumerate(names):
+        print_row(name, 1e3 * times[at], speedup(times[at - 1] / times[at]) if at else "")
     for bags in modules.values():
         bags.close(commit=False)
     bare.db.close()
+
+
+def prefetch(device: torch.device, folder: Path, rows: int = 300_000) -> None:
+    """The rest of the model is a sleep, as it is for a host that waits for its GPU."""
+    table = VirtualTable(DIM, backend="dram_ssd", path=folder / "ahead", cache_rows=rows // 10)
+    bags = EmbeddingBags([table], device=device)
+    step, offsets = stepper(bags), torch.arange(2049, device=device) * 16
+    for numbers, whole in every_row(1, rows, device):
+        step(numbers * SPREAD, whole)
+    bags.commit()
+    batches = [power_law(rows, 2048 * 16, device) * SPREAD for _ in range(81)]
+
+    def model(upcoming: Tensor | None) -> None:
+        if upcoming is not None:
+            bags.prefetch(upcoming, offsets)
+        time.sleep(0.03)
+
+    times: dict[bool, list[float]] = {False: [], True: []}
+    for turn, (ids, upcoming) in enumerate(itertools.pairwise(batches)):
+        is_ahead, start = turn // 10 % 2 == 1, time.perf_counter()
+        step(ids, offsets, partial(model, upcoming if is_ahead else None))
+        times[is_ahead].append(1e3 * (time.perf_counter() - start))
+    print_header("DRAM_SSD step with 30 ms of other work, ms", "With prefetch, ms")
+    print_row(*map(statistics.median, times.values()))
+    bags.close(commit=False)
 
 
 def resident_mib() -> float:
@@ -225,7 +242,7 @@ def memory(folder: Path, cache_rows: int = 2**18) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="dram|ssd|memory")
+    parser.add_argument("parts", nargs="*", metavar="memory|dram|ssd|prefetch")
     parser.add_argument("--folder", help="on the disk to measure; by default a temporary one")
     arguments = parser.parse_args()
     device = default_device()
@@ -235,6 +252,7 @@ def main() -> None:
             "memory": lambda: memory(Path(folder)),
             "dram": lambda: dram(device),
             "ssd": lambda: ssd(device, Path(folder)),
+            "prefetch": lambda: prefetch(device, Path(folder)),
         }
         if unknown := set(arguments.parts) - parts.keys():
             parser.error(f"there is no part {min(unknown)!r}")

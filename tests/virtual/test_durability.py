@@ -103,6 +103,35 @@ def test_without_a_path_dram_cannot_commit_but_closes():
             EmbeddingBags([table]).commit()
 
 
+def test_ctrl_c_within_a_step_lets_it_finish(places):
+    def clock():  # is read after the rows have changed, and before they are marked as changed
+        if optimizer.step_count == 5:
+            signal.raise_signal(signal.SIGINT)
+        return 0
+
+    bags, optimizer = trained([places.table(BackendType.DRAM_SSD, clock=clock)])
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        train(bags, optimizer, range(10))
+    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler
+    bags.close()
+    assert_reopens_at(5, [places.table(BackendType.DRAM_SSD)])
+
+
+def test_half_a_restore_is_never_committed(places, tmp_path):
+    def fail(ids):
+        raise StoreError("injected")
+
+    bags, _ = trained([places.table(SSD)], range(5))
+    bags.commit()
+    bags.snapshot(tmp_path / "rows.zip")
+    bags.virtual_table(0).durable.erase = fail
+    with pytest.raises(StoreError, match="injected"):
+        bags.restore(tmp_path / "rows.zip")
+    with pytest.raises(StoreError, match="half way"):
+        bags.commit()
+
+
 def test_a_dropped_module_gives_up_its_lock_and_commits_nothing(places, tier):
     trained([places.table(tier)], range(10))
     assert_reopens_at(0, [places.table(tier)])

@@ -1,5 +1,7 @@
 """Cached tables train to the same bits as a dense table, whatever is cached where."""
 
+import sys
+
 import pytest
 import torch
 
@@ -158,6 +160,29 @@ def test_every_optimizer(hardware, rule):
 
     # A sweep visits the rows that exist, so all are written first.
     Twins(mixed_tables(), hardware, make_optimizer, written=len(IDS)).run(range(10))
+
+
+def test_sweeps_and_rounding_on_every_backend(device):
+    def run(**options):
+        bags = EmbeddingBags([VirtualTable(8, dtype=torch.float16, **options)], device=device)
+        train(bags, optim.EMARowwiseAdagrad(bags, step_ema=2, seed=1), range(6))
+        return contents(bags)
+
+    assert_same(run(cache_rows=5), run())
+
+
+def test_python_does_no_more_for_many_hits_than_for_few():
+    def calls_in_a_step(ids):
+        offsets, calls = torch.tensor([0, len(ids)]), []
+        for profile in (None, None, lambda *event: calls.append(event[1])):
+            sys.setprofile(profile)
+            bags(ids, offsets).sum().backward()
+            optimizer.step()
+        sys.setprofile(None)
+        return len(calls)
+
+    bags, optimizer = trained([VirtualTable(8)])
+    assert calls_in_a_step(spread_ids(5000)) < 1.1 * calls_in_a_step(IDS[:10])
 
 
 def test_a_lookup_that_guessed_hits_is_made_again_after_a_miss(device):

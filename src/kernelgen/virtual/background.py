@@ -73,7 +73,9 @@ class Background(Store):
             current = torch.ones_like(ids, dtype=torch.bool)
             self._prefetches.append(_Prefetch(ids, current, self._submit(self.store.fetch, ids)))
 
-    def fetch(self, ids: Tensor) -> Tensor:
+    def start_fetch(self, ids: Tensor) -> Callable[[], Tensor]:
+        if not self._prefetches:
+            return self._submit(self.store.fetch, ids).result
         parts = []
         rest = torch.arange(len(ids), device="cpu")
         for prefetch in self._prefetches:
@@ -84,14 +86,18 @@ class Background(Store):
                 parts.append((rest[there], records if len(here) == len(records) else records[here]))
                 rest = _without(rest, there)
         self._forget(ids)
-        if len(rest):
-            parts.append((rest, self.call(self.store.fetch, ids[rest])))
-        if len(parts) == 1:
-            return parts[0][1]
-        records = self.layout.blank(len(ids))
-        for positions, part in parts:
-            records.index_copy_(0, positions, part)
-        return records
+        late = self._submit(self.store.fetch, ids[rest]) if len(rest) else None
+
+        def assemble() -> Tensor:
+            pieces = parts if late is None else [*parts, (rest, late.result())]
+            if len(pieces) == 1:
+                return pieces[0][1]
+            records = self.layout.blank(len(ids))
+            for positions, piece in pieces:
+                records.index_copy_(0, positions, piece)
+            return records
+
+        return assemble
 
     def get(self, ids: Tensor) -> Tensor:
         return self.call(self.store.get, ids)

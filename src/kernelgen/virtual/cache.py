@@ -41,11 +41,13 @@ class Cache(Store):
 
     def admit(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Bring in absent ids. Returns their slots, and those left blank."""
-        records = self.behind.fetch(ids)
+        finish_fetch = self.behind.start_fetch(ids)
+        self._make_room(len(ids))
+        records = finish_fetch()
         found = exists(records)
         stored, blank = where(found), where(~found)
         self.rows_read += len(stored)
-        slots = self._occupy(ids)
+        slots = self.slab.occupy(ids, self.pins.stamp)
         if not len(blank):
             self.slab.write(slots, records)
             return slots, slots[:0]
@@ -172,19 +174,22 @@ class Cache(Store):
         return self.slab.bytes + self.behind.memory_bytes
 
     def _occupy(self, ids: Tensor) -> Tensor:
+        self._make_room(len(ids))
+        return self.slab.occupy(ids, self.pins.stamp)
+
+    def _make_room(self, count: int) -> None:
         slab, limit = self.slab, math.inf if self.limit is None else self.limit
-        if len(slab) + len(ids) > limit:
-            self._demote(self._victims(int(len(slab) + len(ids) - limit)))
-        if len(slab) + len(ids) > slab.capacity:
+        if len(slab) + count > limit:
+            self._demote(self._victims(int(len(slab) + count - limit)))
+        if len(slab) + count > slab.capacity:
             self._vacate(where(self._unpinned() & (slab.updates == 0)))  # they were only read
-            needed = len(slab) + len(ids)
+            needed = len(slab) + count
             if needed > limit and needed > slab.capacity:
                 self._resize(needed + needed // 4)
             elif slab.capacity < limit and needed > slab.capacity * 7 // 8:
                 # The last move comes early, while the old and new slabs together are not too large.
                 wanted = max(needed + needed // 4, 2 * slab.capacity)
                 self._resize(wanted if 2 * wanted < limit else int(limit))
-        return slab.occupy(ids, self.pins.stamp)
 
     def _unpinned(self) -> Tensor:
         return self.slab.occupied & (self.slab.used < self.pins.floor)

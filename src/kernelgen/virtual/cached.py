@@ -6,8 +6,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import wraps
-from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,25 +13,12 @@ from torch import Tensor
 from kernelgen.genscript.operators.virtual import TALLY
 from kernelgen.virtual.background import Background
 from kernelgen.virtual.cache import Cache
+from kernelgen.virtual.guards import housekeeping
 from kernelgen.virtual.records import Columns, Field
 from kernelgen.virtual.slab import IDS, Slab
 from kernelgen.virtual.store import FIRST_ID, LAST_ID, Store
 from kernelgen.virtual.table import HostTable, VirtualTable
 from kernelgen.virtual.tensors import pieces, where
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
-
-def outside_autograd(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """A tensor that is made in inference mode could never be trained afterwards."""
-
-    @wraps(function)
-    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        with torch.inference_mode(False), torch.no_grad():
-            return function(*arguments, **keywords)
-
-    return call
 
 
 @dataclass(frozen=True)
@@ -109,7 +94,7 @@ class CachedRows:
     def prefetch(self, ids: Tensor) -> None:
         self._background.prefetch(ids)
 
-    @outside_autograd
+    @housekeeping
     def trim(self) -> None:
         self.cache.trim()
 

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from kernelgen.virtual.cached import outside_autograd
+from kernelgen.virtual.guards import housekeeping
 from kernelgen.virtual.manifest import Manifest, StoreError, StoreInUse
 from kernelgen.virtual.rows import VirtualRows, check_manifest, new_manifest
 from kernelgen.virtual.store import DurableStore
@@ -72,7 +72,7 @@ class Committer:
     def has_changes(self) -> bool:
         return any(self.has_stepped or rows.has_changed for rows in self.tables)
 
-    @outside_autograd
+    @housekeeping
     def commit(self) -> None:
         self._publish()  # what an earlier failure left, before its prepared state is replaced
         commit = uuid.uuid4().hex[:16]

@@ -10,7 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kernelgen.virtual.cached import CachedRows, outside_autograd
+from kernelgen.virtual.cached import CachedRows
+from kernelgen.virtual.guards import housekeeping
 from kernelgen.virtual.records import HISTORY, WEIGHTS, Columns, Field, RecordLayout
 from kernelgen.virtual.store import Store
 from kernelgen.virtual.table import HostTable
@@ -77,14 +78,14 @@ class HostRows(CachedRows):
     def __len__(self) -> int:
         return self.table.rows
 
-    @outside_autograd
+    @housekeeping
     def expose(self) -> Columns:
         """The whole table, up to date. What is written to it counts until the next `refresh`."""
         self.cache.flush()
         self.is_exposed = True
         return self.store.columns
 
-    @outside_autograd
+    @housekeeping
     def refresh(self) -> None:
         cache = self.cache
         for slots in pieces(where(cache.slab.occupied), cache.chunk_rows):

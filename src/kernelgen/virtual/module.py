@@ -9,7 +9,8 @@ from torch import Tensor
 
 from kernelgen.embedding.variable_batch import BatchSizes
 from kernelgen.virtual import snapshots, state_dicts
-from kernelgen.virtual.cached import Statistics, outside_autograd
+from kernelgen.virtual.cached import Statistics
+from kernelgen.virtual.guards import housekeeping
 from kernelgen.virtual.records import Field
 from kernelgen.virtual.residence import Residence
 from kernelgen.virtual.rows import VirtualRows
@@ -87,7 +88,7 @@ class CachedTables:
         tables = list(self._at_rest("snapshot").virtual.values())
         snapshots.save(tables, Path(path).expanduser())
 
-    @outside_autograd
+    @housekeeping
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Replace the virtual tables by those of a snapshot, which any tier may have written."""
         residence = self._at_rest("restore")

@@ -14,8 +14,9 @@ from kernelgen.embedding.table import Table
 from kernelgen.embedding.trainer import Trainer
 from kernelgen.embedding.variable_batch import BatchSizes
 from kernelgen.virtual import placement
-from kernelgen.virtual.cached import CachedRows, outside_autograd
+from kernelgen.virtual.cached import CachedRows
 from kernelgen.virtual.commits import Committer, open_tables
+from kernelgen.virtual.guards import housekeeping
 from kernelgen.virtual.host import HostRows
 from kernelgen.virtual.pinning import Pinning
 from kernelgen.virtual.resolver import Resolver
@@ -114,7 +115,7 @@ class Residence:
         trainer.residence = self
         return trainer
 
-    @outside_autograd
+    @housekeeping
     def attach(self, trainer: Trainer) -> None:
         """Virtual rows keep their states, so the optimizer takes over their step count too."""
         assert isinstance(trainer, CachedTrainer)
@@ -186,7 +187,7 @@ class Residence:
             self._may_exceed_limits = pins.floor < pins.stamp
 
     def flush(self) -> None:
-        for rows in self.host.values():
+        for rows in () if self.is_closed else self.host.values():
             rows.expose()
 
     def _begin(
@@ -225,7 +226,7 @@ class Residence:
         self.pinning.rekey(self._recorded(), old, layout)
         self._lend()
 
-    @outside_autograd
+    @housekeeping
     def _lend(self) -> None:
         lookups = self.bags._lookups
         if lookups.device.type != "meta":

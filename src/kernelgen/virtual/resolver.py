@@ -9,7 +9,8 @@ from torch import Tensor
 from kernelgen.embedding.layout import Layout
 from kernelgen.genscript.operators.virtual import FEATURE, NOT_TRAINED, SLAB, TALLY, Index
 from kernelgen.runtime.loader import load
-from kernelgen.virtual.cached import CachedRows, outside_autograd
+from kernelgen.virtual.cached import CachedRows
+from kernelgen.virtual.guards import housekeeping
 from kernelgen.virtual.records import HISTORY, microseconds
 from kernelgen.virtual.table import HostTable
 from kernelgen.virtual.tensors import distinct, where
@@ -93,7 +94,7 @@ class Resolver:
             self._admit(*found, numbers)
         return bool(numbers)
 
-    @outside_autograd
+    @housekeeping
     def prefetch(self, found: Found) -> None:
         for rows, positions in self._misses(found.missed, self._slabs_that_missed()):
             rows.prefetch(distinct(found.indices[positions].long()).cpu())
@@ -111,7 +112,7 @@ class Resolver:
         tallies = enumerate(self._host_tallies.tolist())
         return [number for number, tally in tallies if tally[_MISSED_IN] == self._calls]
 
-    @outside_autograd
+    @housekeeping
     def _admit(self, indices: Tensor, slots: Tensor, missed: Tensor, numbers: list[int]) -> None:
         found = []
         for rows, positions in self._misses(missed, numbers):

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from kernelgen.embedding.table import whole_number
 from kernelgen.virtual.cache import Cache
-from kernelgen.virtual.cached import CachedRows, outside_autograd
+from kernelgen.virtual.cached import CachedRows
 from kernelgen.virtual.eviction import Eviction
+from kernelgen.virtual.guards import housekeeping
 from kernelgen.virtual.manifest import Manifest, StoreError
 from kernelgen.virtual.records import (
     HISTORY,
@@ -76,14 +77,14 @@ class VirtualRows(CachedRows):
         """The number of rows that exist. Waits for the device."""
         return self._rows_untallied + self._tallied("created")
 
-    @outside_autograd
+    @housekeeping
     def read(self, ids: Tensor | Sequence[int]) -> Rows:
         """The rows of any ids. One that does not exist shows its first weights, and is not made."""
         ids = host_ids(ids)
         ordered, inverse = torch.unique(ids, return_inverse=True)
         return self._rows(ids, self._with_first_weights(ordered)[inverse])
 
-    @outside_autograd
+    @housekeeping
     def write(
         self,
         ids: Tensor | Sequence[int],
@@ -94,7 +95,7 @@ class VirtualRows(CachedRows):
         columns = {state_column(name): values for name, values in (states or {}).items()}
         self.assign(host_ids(ids), columns if weights is None else columns | {WEIGHTS: weights})
 
-    @outside_autograd
+    @housekeeping
     def erase(self, ids: Tensor | Sequence[int]) -> int:
         """Delete rows, with their optimizer state. Returns how many of them existed."""
         cache, erased = self.cache, 0
@@ -124,7 +125,7 @@ class VirtualRows(CachedRows):
             torch.cat(ids), torch.cat(weights), joined, torch.cat(updates), torch.cat(times)
         )
 
-    @outside_autograd
+    @housekeeping
     def evict(self, eviction: Eviction | None = None) -> int:
         """Apply `eviction`, or else the table's own. Returns the number of rows deleted."""
         if (eviction := eviction or self.table.eviction) is None:

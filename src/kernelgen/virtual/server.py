@@ -149,17 +149,16 @@ class ServerStore(DurableStore):
         self.prepared = manifest
 
     def publish(self) -> None:
-        assert self.prepared is not None
-        self._pipeline(
-            [
-                ("MULTI",),
-                ("SET", self._key("manifest"), self.prepared.encode()),
-                ("UNLINK", self._key("prepared"), *self._bucket_keys("undo")),
-                ("EXEC",),
-            ]
-        )
+        if self.prepared is not None:  # unless an earlier try got this far
+            manifest = ("SET", self._key("manifest"), self.prepared.encode())
+            cleanup = ("UNLINK", self._key("prepared"), *self._bucket_keys("undo"))
+            try:
+                self._pipeline([("MULTI",), manifest, cleanup, ("EXEC",)])
+            except StoreError as error:  # a later write would become part of this commit
+                self._failure = f"{error} (reopen it to get the last commit)"
+                raise
+            self.committed, self.prepared = self.prepared, None
         self._persist()
-        self.committed, self.prepared = self.prepared, None
 
     def _persist(self) -> None:
         """Wait until the server has all of this connection's writes on its disk."""

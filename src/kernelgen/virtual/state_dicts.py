@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelgen.embedding.checkpoint import check_shapes, refuse
-from kernelgen.virtual.cached import outside_autograd
+from kernelgen.virtual.guards import housekeeping
 from kernelgen.virtual.records import HISTORY, WEIGHTS, Columns, Field
 from kernelgen.virtual.rows import VirtualRows
 from kernelgen.virtual.slab import IDS
@@ -52,7 +52,7 @@ def take_rows(
     return taken
 
 
-@outside_autograd
+@housekeeping
 def load_rows(rows: VirtualRows, parts: Columns) -> None:
     """A row that is here already keeps its optimizer state."""
     ids = parts[IDS].cpu()
@@ -77,7 +77,7 @@ def check_states(tables: Sequence[VirtualRows], saved: Mapping[str, Columns]) ->
         rows.check_columns(parts[IDS], {field.name: parts[field.name] for field in fields})
 
 
-@outside_autograd
+@housekeeping
 def load_states(rows: VirtualRows, parts: Columns) -> None:
     ids, fields = parts[IDS].cpu(), rows.cache.layout.states or ()
     if not fields:
@@ -89,7 +89,7 @@ def load_states(rows: VirtualRows, parts: Columns) -> None:
         rows.assign(ids, {field.name: parts[field.name] for field in fields})
 
 
-@outside_autograd
+@housekeeping
 def _export(rows: VirtualRows, fields: Sequence[Field]) -> Columns:
     count, layout = len(rows), rows.cache.layout
     if count * layout.bytes > physical_memory() // 2:

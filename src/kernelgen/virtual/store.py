@@ -1,7 +1,8 @@
 """What every place that holds rows can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 
@@ -26,6 +27,10 @@ class Store(ABC):
     def fetch(self, ids: Tensor) -> Tensor:
         """`get`, for rows that are likely to be needed again."""
         return self.get(ids)
+
+    def start_fetch(self, ids: Tensor) -> Callable[[], Tensor]:
+        """The result waits for the records. Until then, only other ids may be written."""
+        return partial(self.fetch, ids)
 
     @abstractmethod
     def put(self, ids: Tensor, records: Tensor) -> None: ...

@@ -10,18 +10,19 @@ from kernelgen.embedding.trainer import Trainer
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.embedding import TABLE, Sweep
 from kernelgen.runtime.loader import load
-from kernelgen.virtual.cached import CachedRows, outside_autograd
+from kernelgen.virtual.cached import CachedRows
+from kernelgen.virtual.guards import housekeeping
 from kernelgen.virtual.records import WEIGHTS, Columns, state_column
 from kernelgen.virtual.slab import IDS
 
 
-@outside_autograd
+@housekeeping
 def sweep_where_due(trainer: Trainer, tables: Mapping[int, CachedRows]) -> None:
     states = trainer.states
     earlier = states.swept.clone()
-    for index, rows in tables.items():  # over no rows, the kernel only notes that it was due
-        nothing = {name: column[:0] for name, column in rows.cache.slab.columns.items()}
-        _launch(trainer, index, nothing, states.numbers, states.swept)
+    for index, rows in tables.items():  # on a scratch row, only to learn whether it is due
+        scratch = {name: torch.zeros_like(c[:1]) for name, c in rows.cache.slab.columns.items()}
+        _launch(trainer, index, scratch, states.numbers.clone(), states.swept)
     for index in (states.swept != earlier).nonzero().view(-1).tolist():
         outcomes: list[Tensor] = []
         with tables[index].changing():

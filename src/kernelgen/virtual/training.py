@@ -14,6 +14,7 @@ from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.program import kernels_of
 from kernelgen.runtime.loader import torch_dtype
 from kernelgen.virtual import state_dicts
+from kernelgen.virtual.guards import uninterrupted
 from kernelgen.virtual.host import HostRows
 from kernelgen.virtual.records import Columns, Field, state_column
 from kernelgen.virtual.rows import VirtualRows
@@ -98,6 +99,7 @@ class CachedTrainer(Trainer):
         residence.count_step()
         return entries
 
+    @uninterrupted
     def update(self) -> None:
         has_batches = bool(self.batches)
         super().update()
