@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, IntEnum
+from numbers import Integral, Real
 from typing import NoReturn, TypeAlias
 
 from kernelgen.genscript.errors import SpecError
@@ -164,9 +165,12 @@ def lift(operand: object) -> Value:
         return operand
     if isinstance(operand, int) and abs(operand) >= 2**63:
         raise SpecError(f"{operand} is too large for an integer; write it as a float")
-    for number, kind in ((bool, Kind.BOOL), (int, Kind.INT), (float, Kind.FLOAT)):
-        if isinstance(operand, number):
-            return Value("constant", Rank.UNIFORM, kind, payload=number(operand))
+    if isinstance(operand, bool):
+        return Value("constant", Rank.UNIFORM, Kind.BOOL, payload=operand)
+    if isinstance(operand, Integral):
+        return Value("constant", Rank.UNIFORM, Kind.INT, payload=int(operand))
+    if isinstance(operand, Real):
+        return Value("constant", Rank.UNIFORM, Kind.FLOAT, payload=float(operand))
     raise SpecError(f"expected a number or a traced value, got {type(operand).__name__}")
 
 
@@ -193,6 +197,8 @@ def _common_kind(values: list[Value]) -> Kind:
 def apply(op: str, *operands: Operand) -> Value:
     """The node for `op`, with its operands converted to the kinds that it works on."""
     values = [lift(operand) for operand in operands]
+    if op in _LOGIC and any(value.kind is Kind.INT for value in values):
+        raise SpecError("&, | and ~ combine comparisons, not an integer's bits. Use %, // or != 0")
     rank = max(value.rank for value in values)
     if rank is Rank.ELEMENT:
         kinds, result = [Kind.FLOAT] * len(values), Kind.FLOAT

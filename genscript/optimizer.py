@@ -1,5 +1,6 @@
 """An optimizer's class, parsed once into frozen records."""
 
+import inspect
 import math
 import re
 import typing
@@ -17,6 +18,7 @@ RESERVED_NAMES = (
     *("bags", "in_backward", "stochastic_rounding", "seed", "state_dtypes", "per_table"),
     *("max_batches", "params", "tables"),
 )
+_METHODS = ("update", "gradient", "read_scale", "sweep", "sweep_due")
 
 
 # The annotations that declare a state with one number for each weight, row or table.
@@ -27,7 +29,7 @@ PerTable = Annotated[Value, Rank.UNIFORM]
 
 @dataclass(frozen=True)
 class StateOptions:
-    dtype: DType
+    dtype: object  # parsed with the class, so that a mistake has its file and line
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,12 @@ class Switch:
                 raise SpecError(f"{self.name} must be True or False, got {value!r}")
             return replace(self, value=value)
         members = type(self.value)
+        if isinstance(value, members):
+            return replace(self, value=value)
+        if isinstance(value, str) and value in members.__members__:
+            return replace(self, value=members[value])
         for member in members:
-            if value is member or str(value).strip().lower() == member.name.lower():
+            if str(value).strip().lower() == member.name.lower():
                 return replace(self, value=member)
         names = ", ".join(member.name.lower() for member in members)
         raise SpecError(f"{self.name} must be one of {names}; got {value!r}")
@@ -104,7 +110,17 @@ class Optimizer:
     settings: tuple[Setting, ...]
     switches: tuple[Switch, ...]
     states: tuple[State, ...]
-    rule: type = field(repr=False)
+    rule: type
+
+    def __repr__(self) -> str:
+        """A variant's spec hash is made from this, so it covers what the methods compute."""
+        from kernelgen.genscript.program import mathematics_hash  # which imports this module
+
+        try:
+            mathematics = mathematics_hash(self)
+        except SpecError:  # rendering reports it
+            mathematics = "faulty"
+        return f"Optimizer{self.name, self.settings, self.switches, self.states, mathematics}"
 
     @property
     def snake_name(self) -> str:
@@ -147,10 +163,17 @@ def parse_optimizer(rule: type, place: str) -> Optimizer:
             raise SpecError("it needs a method update(self, w, g)")
         if hasattr(rule, "sweep") != hasattr(rule, "sweep_due"):
             raise SpecError("sweep(self, w) and sweep_due(self) go together")
+        hints = typing.get_type_hints(rule, include_extras=True)
         fields = [
             _parse_field(name, annotation, getattr(rule, name, None))
-            for name, annotation in typing.get_type_hints(rule, include_extras=True).items()
+            for name, annotation in hints.items()
+            if typing.get_origin(annotation) is not typing.ClassVar
         ]
+        for name, member in inspect.getmembers(rule):
+            if name in _METHODS and not inspect.isfunction(member):
+                raise SpecError(f"{name} must be a plain method")
+            if name not in hints and _declares_a_field(member):
+                raise SpecError(f"{name!r} needs an annotation: `{name}: type`, not only `=`")
     except (SpecError, NameError) as error:
         raise SpecError(f"{place}: in {rule.__name__}: {error}") from None
     return Optimizer(
@@ -162,9 +185,16 @@ def parse_optimizer(rule: type, place: str) -> Optimizer:
     )
 
 
+def _declares_a_field(member: object) -> bool:
+    is_annotation = any(member is each for each in (PerElement, PerRow, PerTable))
+    return is_annotation or isinstance(member, Limited | StateOptions)
+
+
 def _parse_field(name: str, annotation: Any, default: Any) -> Setting | Switch | State:
     if name in RESERVED_NAMES:
         raise SpecError(f"{name!r} is an argument of every optimizer; rename the field")
+    if name in _METHODS and default is not None:
+        raise SpecError(f"{name!r} is the name of a spec's method; rename the field")
     if annotation in (PerElement, PerRow):
         return _parse_state(name, typing.get_args(annotation)[1], default)
     if annotation == PerTable:
@@ -195,6 +225,7 @@ def _parse_state(name: str, rank: Rank, default: object) -> State:
         return State(name, rank)
     if not isinstance(default, StateOptions):
         raise SpecError(f"state {name!r} starts at zero; its only default is spec.stored_as(...)")
-    if default.dtype not in (*FLOATS, INT64) or (default.dtype is INT64 and rank is not Rank.ROW):
+    dtype = DType.parse(default.dtype)
+    if dtype not in (*FLOATS, INT64) or (dtype is INT64 and rank is not Rank.ROW):
         raise SpecError(f"state {name!r} can be fp32, fp16 or bf16, or int64 if it is per row")
-    return State(name, rank, default.dtype)
+    return State(name, rank, dtype)

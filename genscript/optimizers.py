@@ -32,7 +32,7 @@ def _steps_since(previous: Value) -> Value:
     return spec.where(previous == 0, 1, spec.step - previous)
 
 
-def _is_multiple_of(period: Operand) -> Value:
+def _is_due(period: Operand) -> Value:
     return spec.step % period == 0
 
 
@@ -188,7 +188,7 @@ class EMARowwiseAdagrad(RowwiseAdagrad):
     step_ema_coef: float = 0.6
 
     def sweep_due(self) -> Value:
-        return _is_multiple_of(self.step_ema) & (spec.step >= self.step_start)
+        return _is_due(self.step_ema) & (spec.step >= self.step_start)
 
     def sweep(self, w: Value) -> Value:
         return w + self.step_ema_coef * (spec.first_half(w) - w)
@@ -206,14 +206,14 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
     momentum2: PerElement
 
     def sweep_due(self) -> Value:
-        return _is_multiple_of(self.step_ema) | _is_multiple_of(self.step_swap)
+        return _is_due(self.step_ema) | _is_due(self.step_swap)
 
     def sweep(self, w: Value) -> Value:
-        averaging = _is_multiple_of(self.step_ema)
+        averaging = _is_due(self.step_ema)
         kept = spec.where(spec.step > self.step_start, self.step_ema_coef, 0)
         average = spec.where(averaging, kept * self.momentum2 + (1 - kept) * w, self.momentum2)
         self.momentum2 = spec.where(averaging & self.reset_average, 0, average)
-        return spec.where(_is_multiple_of(self.step_swap), average, w)
+        return spec.where(_is_due(self.step_swap), average, w)
 
 
 class _Counted(_Rowwise):
@@ -238,13 +238,10 @@ class _Counted(_Rowwise):
         return elapsed
 
 
-@spec.optimizer
-class CounterRowwiseAdagrad(_Counted):
-    """Rowwise Adagrad whose rate and decay depend on how often a row is seen."""
+class _TailAdjusted(_Counted):
+    """Adjusts a row's rate by how its count compares with the table's largest."""
 
-    weight_decay_mode: CounterDecay = CounterDecay.L2
     learning_rate_mode: RateMode = RateMode.EQUAL
-    adjustment_iter: int = -1
     adjustment_ub: float = 1.0
     tail_id_threshold: float = 0.0
     threshold_is_ratio: bool = False
@@ -252,7 +249,7 @@ class CounterRowwiseAdagrad(_Counted):
     largest_counter: PerTable
 
     def sweep_due(self) -> Value:
-        return _is_multiple_of(self.max_counter_update_freq)
+        return _is_due(self.max_counter_update_freq)
 
     def sweep(self, w: Value) -> Value:
         self.largest_counter = spec.largest(self.count())
@@ -269,6 +266,14 @@ class CounterRowwiseAdagrad(_Counted):
         tail = self.tail_id_threshold
         is_above = count > (spec.floor(tail * most) if self.threshold_is_ratio else tail)
         return spec.where(is_above, adjusted, rate)
+
+
+@spec.optimizer
+class CounterRowwiseAdagrad(_TailAdjusted):
+    """Rowwise Adagrad whose rate and decay depend on how often a row is seen."""
+
+    weight_decay_mode: CounterDecay = CounterDecay.L2
+    adjustment_iter: int = -1
 
     def update(self, w: Value, g: Value) -> Value:
         mode, halflife, decay = self.weight_decay_mode, self.counter_halflife, self.weight_decay

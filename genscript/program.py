@@ -4,6 +4,7 @@ Uniform values are computed once for each table. A stage computes its per-row va
 one pass over the row's elements. A value that depends on a row sum belongs to a later stage.
 """
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from functools import cache
 
 from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.expressions import FIRST_HALF, GRADIENT, Rank, Value
-from kernelgen.genscript.optimizer import Optimizer, Setting, State, identifier
+from kernelgen.genscript.naming import name_values
+from kernelgen.genscript.optimizer import Optimizer, Setting, State
 from kernelgen.genscript.tracer import Trace, trace
 
 
@@ -84,7 +86,8 @@ def compile_program(optimizer: Optimizer, kernel: str = "update") -> Program:
         for value in dict.fromkeys(read_by_rows + roots)
         if value.rank is Rank.UNIFORM and value.op != "constant"
     ]
-    names = _name_values(values, exported, list(traces.values()))
+    every_trace = list(traces.values())
+    names = name_values(values, _worth_naming(values, exported, every_trace), every_trace)
     methods = {name: _schedule(each, names) for name, each in traces.items()}
     if "gradient" in methods and len(methods["gradient"].stages) > 1:
         problem = "it works on one element at a time, so it cannot use sum, mean or norm"
@@ -93,13 +96,26 @@ def compile_program(optimizer: Optimizer, kernel: str = "update") -> Program:
     return Program(optimizer, uniform, exported, methods, names)
 
 
+@cache
+def mathematics_hash(optimizer: Optimizer) -> str:
+    """Of all that the methods compute, whatever their variables are called."""
+    facts: list[object] = []
+    for kernel in kernels_of(optimizer):
+        for name, method in compile_program(optimizer, kernel).methods.items():
+            roots = _roots(method)
+            places = {value: place for place, value in enumerate(_in_order(roots))}
+            facts += [name, *method.assigned, *method.largest, [places[root] for root in roots]]
+            facts += [(v.op, v.payload, [places[each] for each in v.operands]) for v in places]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
 def _mistake(optimizer: Optimizer, method: str, problem: str) -> SpecError:
     code = getattr(optimizer.rule, method).__code__
     place = f"{code.co_filename}:{code.co_firstlineno}"
     return SpecError(f"{place}: in {optimizer.name}.{method}: {problem}")
 
 
-def _roots(traced: Trace) -> list[Value]:
+def _roots(traced: Trace | Method) -> list[Value]:
     return [*traced.assigned.values(), *traced.largest.values(), traced.result]
 
 
@@ -118,43 +134,23 @@ def _in_order(roots: Iterable[Value], rank: Rank | None = None) -> list[Value]:
     return list(ordered)
 
 
-def _name_values(
-    values: list[Value], exported: list[Value], traces: list[Trace]
-) -> dict[Value, str]:
-    """Names end in an underscore, which no keyword or name of a template does."""
-    given = {value: name for each in traces for value, name in each.names.items()}
+def _worth_naming(values: list[Value], exported: list[Value], traces: list[Trace]) -> list[Value]:
+    given = {value for each in traces for value in each.names}
     uses = Counter(operand for value in values for operand in value.operands)
-    must_be_named = {*exported, *(value for each in traces for value in each.assigned.values())}
-    must_be_named.update(  # or a pass would compute them again for every element
+    needed = {*exported, *(value for each in traces for value in each.assigned.values())}
+    needed.update(  # or a pass would compute them again for every element
         operand
         for value in values
         for operand in value.operands
         if value.rank is Rank.ELEMENT and operand.rank is Rank.ROW
     )
-    names: dict[Value, str] = {}
-    for value in values:
-        is_shared = value.operands and (value in given or uses[value] > 1)
-        is_needed = value in must_be_named and (value.operands or value.rank is Rank.UNIFORM)
-        if is_shared or is_needed or value.op == "sum":
-            stem = name = identifier(given.get(value) or _describe(value, given)).rstrip("_")
-            copies = 1
-            while f"{name}_" in names.values():
-                copies += 1
-                name = f"{stem}_{copies}"
-            names[value] = f"{name}_"
-    return names
-
-
-def _describe(value: Value, given: dict[Value, str]) -> str:
-    """A name for a value that the user left unnamed, from what it is made of."""
-    if not value.operands:
-        return str(value.payload or value.op)
-    parts = [each for each in _in_order(value.operands) if each in given or not each.operands]
-    subjects = [
-        given.get(each) or _describe(each, given) for each in parts if each.op != "constant"
+    return [
+        value
+        for value in values
+        if value.op == "sum"
+        or (value.operands and (value in given or value in needed or uses[value] > 1))
+        or (value.rank is Rank.UNIFORM and value in needed)
     ]
-    roles = {"sum": "sum", "subtract": "difference", "divide": "ratio", "multiply": "product"}
-    return "_".join([*dict.fromkeys(subjects[-2:]), roles.get(value.op, "term")])
 
 
 def _schedule(traced: Trace, names: dict[Value, str]) -> Method:

@@ -9,7 +9,6 @@ import sys
 from typing import Any, TypeVar
 
 from kernelgen.genscript import expressions
-from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.expressions import STEP, WIDTH, Operand, Value, apply, lift, reduce_row
 from kernelgen.genscript.optimizer import (
@@ -76,12 +75,19 @@ def specs_in(namespace: dict[str, Any]) -> tuple[Optimizer, ...]:
     """The specs that a module defines, given its globals."""
     classes = (each for each in namespace.values() if isinstance(each, type))
     own = dict.fromkeys(each for each in classes if each.__module__ == namespace["__name__"])
-    return tuple(parsed(each) for each in own if "__optimizer__" in vars(each))
+    specs: dict[str, Optimizer] = {}
+    for found in (parsed(each) for each in own if "__optimizer__" in vars(each)):
+        if (first := specs.setdefault(found.snake_name, found)) is not found:
+            raise SpecError(
+                f"the specs {first.name} and {found.name} would both be rendered as "
+                f"{found.snake_name}; rename one"
+            )
+    return tuple(specs.values())
 
 
 def stored_as(dtype: object) -> Any:
     """A state's own type, as in `count: spec.PerRow = spec.stored_as("int64")`."""
-    return StateOptions(DType.parse(dtype))
+    return StateOptions(dtype)
 
 
 def limited(default: float | None, *, least: float = 0, below: float | None = None) -> Any:

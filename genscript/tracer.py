@@ -2,7 +2,9 @@
 
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from numbers import Real
 from types import FrameType
 from typing import Any
 
@@ -40,9 +42,19 @@ class Trace:
     assigned: dict[State, Value]
     largest: dict[Setting, Value]  # each per-table state becomes the maximum of this over the rows
     names: dict[Value, str]  # the user's own, for readable output
+    results: dict[Value, str]  # what helpers returned, by their names
 
 
 def trace(optimizer: Optimizer, method: str) -> Trace:
+    if sys.getprofile() is None:
+        return _trace(optimizer, method)
+    # Names are collected by a profile hook. That would displace this thread's profiler, and one
+    # written in C, as cProfile is, cannot be put back.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_trace, optimizer, method).result()
+
+
+def _trace(optimizer: Optimizer, method: str) -> Trace:
     role = ROLES[method]
     states = {state.name: state for state in optimizer.states}
     table_states = {each.name: each for each in optimizer.settings if each.is_state}
@@ -56,11 +68,14 @@ def trace(optimizer: Optimizer, method: str) -> Trace:
     assigned: dict[State, Value] = {}
     largest: dict[Setting, Value] = {}
     names: dict[Value, str] = {}
+    results: dict[Value, str] = {}
 
     class Traced(optimizer.rule):  # type: ignore[name-defined,misc]
         def __getattr__(self, name: str) -> Any:
             if name in states:
                 raise SpecError(f"{method} cannot use the state {name!r}")
+            if hasattr(optimizer.rule, name):  # a property failed: show how
+                return object.__getattribute__(self, name)
             raise SpecError(_undeclared(name))
 
         def __setattr__(self, name: str, value: object) -> None:
@@ -77,20 +92,21 @@ def trace(optimizer: Optimizer, method: str) -> Trace:
             fields[name] = assigned[states[name]] = _fit(lift(value), states[name])
             names.setdefault(fields[name], name)
 
-    def collect_names(frame: FrameType, event: str, _: object) -> None:
+    def collect_names(frame: FrameType, event: str, returned: object) -> None:
         if event == "return" and _is_users(frame):
             for name, value in frame.f_locals.items():
                 if isinstance(value, Value):
                     names.setdefault(value, name)
+            if isinstance(returned, Value) and frame.f_code.co_name.isidentifier():
+                results.setdefault(returned, _name_of_result(frame))
 
     instance = object.__new__(Traced)
     object.__setattr__(instance, "__dict__", fields)
     code = getattr(optimizer.rule, method).__code__
-    profiler = sys.getprofile()
     sys.setprofile(collect_names)
     try:
         result = getattr(instance, method)(*role.inputs)
-        if not isinstance(result, Value | int | float):
+        if not isinstance(result, Value | Real):
             raise SpecError(f"{method} must return a value, got {type(result).__name__}")
         result = convert(lift(result), Kind.FLOAT)
     except Exception as error:
@@ -102,8 +118,16 @@ def trace(optimizer: Optimizer, method: str) -> Trace:
             problem = f"a traced value has no {error.name!r}. {expressions.USE_SPEC}"
         raise SpecError(f"{place}: in {optimizer.name}.{method}: {problem}") from None
     finally:
-        sys.setprofile(profiler)
-    return Trace(result, assigned, largest, names)
+        sys.setprofile(None)
+    return Trace(result, assigned, largest, names, results)
+
+
+def _name_of_result(frame: FrameType) -> str:
+    """`self.correction(self.beta1)` gives `beta1_correction`."""
+    code = frame.f_code
+    arguments = (frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount])
+    settings = [str(a.payload) for a in arguments if isinstance(a, Value) and a.op == "setting"]
+    return "_".join([*settings[:1], code.co_name.lstrip("_")])
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -111,7 +135,10 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def _undeclared(name: str) -> str:
-    return f"{name!r} is not declared. For a state, add `{name}: spec.PerRow` or `spec.PerElement`"
+    return (
+        f"{name!r} is not declared. Add `{name}: spec.PerRow` or `spec.PerElement` to the class "
+        f"for a state, or `{name}: float` for a number"
+    )
 
 
 def _fit_table(value: object, name: str) -> Value:

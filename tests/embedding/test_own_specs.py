@@ -1,3 +1,4 @@
+import cProfile
 import math
 import pickle
 import re
@@ -5,11 +6,17 @@ import shutil
 import textwrap
 import zipfile
 from enum import Enum
+from fractions import Fraction
+from typing import ClassVar
 
 import pytest
 import torch
 
 from kernelgen import EmbeddingBags, Table, optim, spec
+from kernelgen.genscript import spec as spec_language
+from kernelgen.genscript.dtypes import FP32
+from kernelgen.genscript.operators.embedding import Update
+from kernelgen.genscript.program import compile_program
 from tests.embedding import oracle
 from tests.processes import ROOT, run_python
 
@@ -144,6 +151,7 @@ UPDATE = "update(self, w, g)"
         (UPDATE, "g = spec.mean(self.total)", "has no elements"),
         (UPDATE, "g = g + 'text'", "got str"),
         (UPDATE, "g = g * 10**40", "too large"),
+        (UPDATE, "g = g * (spec.step & 1)", "not an integer's bits"),
         (UPDATE, "g = speed", "name 'speed' is not defined"),
         ("gradient(self, g)", "g = g * self.total", "gradient cannot use the state 'total'"),
         ("read_scale(self)", "self.total = 1", "read_scale cannot assign a state"),
@@ -181,6 +189,11 @@ def test_a_mistake_in_a_whole_method_is_reported_at_its_head(signature, result, 
         ("lr: float = '0.1'", "must be a number"),
         ("total: spec.PerRow = 1.0", "starts at zero"),
         ("total: spec.PerElement = spec.stored_as('int64')", "int64 if it is per row"),
+        ("total: spec.PerRow = spec.stored_as('fp7')", "unknown type 'fp7'"),
+        ("total = spec.PerRow", "'total' needs an annotation"),
+        ("beta = spec.limited(0.9)", "'beta' needs an annotation"),
+        ("gradient: float = 1.0", "the name of a spec's method"),
+        ("read_scale = 1.0", "must be a plain method"),
         ("fast: bool", "needs a default of type bool"),
         ("def sweep(self, w): return w", "go together"),
     ],
@@ -199,6 +212,79 @@ def test_running_a_cell_again_takes_the_new_rule():
         run_cell(source)(bags, in_backward=True)
         bags(torch.tensor([0]), torch.tensor([0, 1])).backward()
         assert bags.weights[0].item() == factor
+
+
+def test_the_spec_hash_follows_the_mathematics_and_not_the_names():
+    def hash_of(line, result, signature=UPDATE):
+        mine = run_cell(CELL.format(signature=signature, line=line, result=result))
+        return Update(mine.declared, FP32).spec_hash
+
+    assert hash_of("x = 2 * g", "w - x") == hash_of("y = 2 * g", "w - y")
+    hashes = [
+        hash_of("x = 2 * g", "w - x"),
+        hash_of("x = 3 * g", "w - x"),
+        hash_of("x = 2 * g", "x - w"),
+        hash_of("x = 2 * g", "w + x"),
+        hash_of("self.total = spec.sum(g)", "w"),
+        hash_of("pass", "w"),
+        hash_of("pass", "2 * g", "gradient(self, g)"),
+    ]
+    assert len(set(hashes)) == len(hashes)
+
+
+def test_rendered_values_are_named_after_what_they_hold():
+    names = set(compile_program(optim.Adam.declared).names.values())
+    assert names >= {"beta1_", "beta2_", "one_minus_beta1_", "inverse_beta2_correction_"}
+    assert not [name for name in names if re.search(r"_\d+_$", name)]
+
+
+def test_a_spec_is_traced_alike_under_a_profiler():
+    def names():
+        mine = run_cell(CELL.format(signature=UPDATE, line="twice = 2 * g", result="w - twice"))
+        return list(compile_program(mine.declared).names.values())
+
+    with cProfile.Profile():
+        profiled = names()
+    assert profiled == names() == ["twice_"]
+
+
+def test_class_constants_other_real_numbers_and_modes_that_differ_in_case():
+    case = Enum("case", {"a": 2, "A": 3})
+
+    @spec.optimizer
+    class Mine:
+        share: ClassVar[Fraction] = Fraction(1, 4)
+        mode: case = case.a
+
+        def update(self, w, g):
+            return g * self.share * self.mode.value
+
+    bags = EmbeddingBags([Table(1, 1)])
+    optim.from_spec(Mine)(bags, mode=case.A, in_backward=True)
+    bags(torch.tensor([0]), torch.tensor([0, 1])).backward()
+    assert bags.weights[0].item() == 0.75
+
+
+def test_a_mistake_in_a_property_is_not_taken_for_a_missing_field():
+    @spec.optimizer
+    class Mine:
+        @property
+        def rate(self):
+            return spec.step.sqrt()
+
+        def update(self, w, g):
+            return w - self.rate * g
+
+    with pytest.raises(spec.SpecError, match="a traced value has no 'sqrt'"):
+        optim.from_spec(Mine)(EmbeddingBags([Table(1, 1)]))
+
+
+def test_two_specs_that_would_render_to_one_file_are_refused():
+    namespace = {"__name__": "rules", "spec": spec}
+    for name in ("MyRule", "My_Rule"):
+        exec(f"@spec.optimizer\nclass {name}:\n  def update(self, w, g): return w", namespace)
+    with pytest.raises(spec.SpecError, match="MyRule and My_Rule would both be rendered"):
+        spec_language.specs_in(namespace)
 
 
 def test_the_example_project_trains_on_the_kernels_in_its_wheel(tmp_path, monkeypatch):
