@@ -50,6 +50,9 @@ def _launch(form: Form, options: Options, keep_state: bool, tensors: Tensors) ->
         sequences = len(v) if cu_seqlens is None else len(cu_seqlens) - 1
         if (slots := len(given["state_pool"])) < sequences:
             raise ValueError(f"state_pool has {slots} slots for {sequences} sequences")
+    if form is Chunked and not v.is_cpu:
+        # transformers passes v with time as its fastest axis, which a GPU would gather slowly.
+        given |= {name: given[name].contiguous() for name in "qkv" if given[name].stride(-1) != 1}
     arguments = (dict.fromkeys(NAMES) if form is Recurrent else {}) | given
     arguments.update(
         initial_state=kernel.as_states(given["initial_state"]),
