@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernelgen import EmbeddingBags, Table
+from kernelgen import EmbeddingBags, HostTable, Table, VirtualTable
 from kernelgen.quantized import FORMATS, Minifloat, QuantizedEmbeddingBags, convert, quantize
-from tests.quantized.oracle import minifloat, sample, tables_of
+from tests.quantized.oracle import lookup, minifloat, sample, tables_of
 
 TABLES = [Table(50, 13, "user"), Table(30, 32, "item", torch.float16, padding_id=3)]
 
@@ -116,6 +116,17 @@ def test_copies_and_moves(served):
     copies.append(copy.deepcopy(served).cpu().half().to(served.device))
     served.weights[0].zero_()
     assert all(torch.equal(each(*inputs), expected) for each in copies)
+
+
+def test_a_host_table_stays_on_the_host(hardware):
+    bags = EmbeddingBags([HostTable(50, 16, cache_rows=5), Table(30, 16)], device=hardware)
+    served, inputs = quantize(bags), sample([50, 30], 9, hardware)
+    assert [rows.device.type for rows in served.weights] == ["cpu", hardware.type]
+    expected = lookup(served, *inputs).float()
+    for each in (served, copy.deepcopy(served).cpu().to(hardware)):
+        torch.testing.assert_close(each(*inputs).cpu(), expected)
+    with pytest.raises(TypeError, match="'table0' has no fixed rows"):
+        quantize(EmbeddingBags([VirtualTable(4)]))
 
 
 def test_it_compiles_as_one_graph(served):

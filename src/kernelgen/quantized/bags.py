@@ -13,7 +13,8 @@ from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.quantized import MAX_STORED_ROWS
 from kernelgen.genscript.row_formats import Plain, RowFormat, parse_format
 from kernelgen.quantized.encoding import decode
-from kernelgen.quantized.lookup import Lookups, Options, allocate_rows, lay_out
+from kernelgen.quantized.lookup import Lookups, Options, Storage, lay_out
+from kernelgen.virtual.table import HostTable
 
 Format = str | RowFormat
 Formats = Format | Sequence[Format] | Mapping[Any, Format]
@@ -23,7 +24,8 @@ class QuantizedEmbeddingBags(nn.Module):
     """Many tables of quantized rows, looked up together. Rows start at zero, and are not trained.
 
     Args:
-        tables: as for `EmbeddingBags`. A pruned table's `rows` are those that are left.
+        tables: as for `EmbeddingBags`. A pruned table's `rows` are those that are left. A
+            `HostTable` stays in host memory, where a GPU reads it with no cache.
         formats: one for all tables, a list of one each, or a mapping from a table's name or index.
             A table that the mapping leaves out keeps its `dtype`.
         pooling: "sum" or "mean" over each bag, or "none" for a row per id.
@@ -48,7 +50,7 @@ class QuantizedEmbeddingBags(nn.Module):
         count_padding: bool = False,
     ) -> None:
         super().__init__()
-        self.tables = _named(tables)
+        self.tables = tuple(map(dense_table, _named(tables)))
         self._names = [str(table.name) for table in self.tables]
         self.formats = self._formats_from(formats)
         check_float_type("output_dtype", output_dtype)
@@ -64,7 +66,7 @@ class QuantizedEmbeddingBags(nn.Module):
         if row_alignment is not None and whole_number("row_alignment", row_alignment) < 1:
             raise ValueError(f"row_alignment must be at least 1, got {row_alignment}")
         self._places = lay_out(self.tables, self.formats, row_alignment)
-        storage = allocate_rows(self._places, torch.empty(0, device=device).device)
+        storage = Storage.of_zeros(self._places, torch.empty(0, device=device).device)
         self._lookups = Lookups(
             self._places, storage, self._checked(remappings or {}), self.options
         )
@@ -88,7 +90,7 @@ class QuantizedEmbeddingBags(nn.Module):
     @property
     def nbytes(self) -> int:
         """The memory that rows and remappings take."""
-        return sum(each.nbytes for each in (self._lookups.storage, *self.remappings.values()))
+        return sum(each.nbytes for each in (*self._lookups.storage, *self.remappings.values()))
 
     @property
     def device(self) -> torch.device:
@@ -174,16 +176,18 @@ class QuantizedEmbeddingBags(nn.Module):
             checked[index] = rows
         return checked
 
-    def _rebuild(self, storage: Tensor, remappings: Sequence[Tensor | None]) -> None:
+    def _rebuild(self, storage: Storage, remappings: Sequence[Tensor | None]) -> None:
         self.check()
         self._lookups = Lookups(self._places, storage, remappings, self.options)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serves `.to()` and its kin. A change of dtype leaves bytes as they are."""
-        storage = fn(self._lookups.storage)
-        if storage is not self._lookups.storage:
-            remappings = self._lookups.remappings
-            self._rebuild(storage, [None if each is None else fn(each) for each in remappings])
+        (old, host), remappings = self._lookups.storage, self._lookups.remappings
+        if (new := fn(old)) is not old:
+            if new.is_meta != old.is_meta:
+                host = torch.empty_like(host, device="meta" if new.is_meta else "cpu")
+            moved = [None if each is None else fn(each) for each in remappings]
+            self._rebuild(Storage(new, host), moved)
         return self
 
     def _rows_by_key(self, prefix: str) -> dict[str, Tensor]:
@@ -214,7 +218,7 @@ class QuantizedEmbeddingBags(nn.Module):
         found = {key: state_dict[key] for key in own if key in state_dict}
         for key, saved in found.items():
             if (saved.shape, saved.dtype) != (own[key].shape, torch.uint8):
-                return errors.append(
+                raise RuntimeError(
                     f"{key} must be {list(own[key].shape)} bytes, got {list(saved.shape)} "
                     f"of {saved.dtype}"
                 )
@@ -222,7 +226,7 @@ class QuantizedEmbeddingBags(nn.Module):
         remappings = self._checked(self.remappings | loaded)
         if self.device.type == "meta" and found and metadata.get("assign_to_params_buffers"):
             device = next(iter(found.values())).device
-            self._rebuild(allocate_rows(self._places, device), remappings)
+            self._rebuild(Storage.of_zeros(self._places, device), remappings)
         elif loaded:
             self._rebuild(self._lookups.storage, remappings)
         for key, rows in self._rows_by_key(prefix).items():
@@ -236,3 +240,11 @@ class QuantizedEmbeddingBags(nn.Module):
         storage, remappings = state["_lookups"]
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._lookups = Lookups(self._places, storage, remappings, self.options)
+
+
+def dense_table(table: Any) -> Table:
+    if not isinstance(table, Table):
+        raise TypeError(f"table {table.name!r} has no fixed rows, so it cannot be quantized")
+    if isinstance(table, HostTable) and table.cache_rows:
+        raise ValueError(f"quantized table {table.name!r} has no cache, so takes no cache_rows")
+    return table

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from kernelgen.embedding.bags import EmbeddingBags
 from kernelgen.embedding.table import Table
-from kernelgen.quantized.bags import Formats, QuantizedEmbeddingBags
+from kernelgen.quantized.bags import Formats, QuantizedEmbeddingBags, dense_table
 from kernelgen.quantized.encoding import encode
+from kernelgen.virtual.table import HostTable
 
 VALUES_AT_ONCE = 2**22  # the encoder's temporaries take some tens of megabytes
 
@@ -33,9 +34,7 @@ def quantize(
     if not isinstance(bags, EmbeddingBags):
         raise TypeError(f"quantize takes an EmbeddingBags, got {type(bags).__name__}")
     bags.check()
-    tables = [table for table in bags.tables if isinstance(table, Table)]
-    if virtual := [table.name for table in bags.tables if not isinstance(table, Table)]:
-        raise TypeError(f"table {virtual[0]!r} has no fixed rows, so it cannot be quantized")
+    tables = list(map(_without_cache, bags.tables))
     masks = {bags.table_index(table): mask for table, mask in (keep or {}).items()}
     for index, mask in masks.items():
         tables[index] = _pruned(tables[index], mask)
@@ -59,6 +58,10 @@ def quantize(
                 raise ValueError(f"table {tables[index].name!r}: {error}") from None
             done += len(rows)
     return served
+
+
+def _without_cache(table: Any) -> Table:
+    return dense_table(replace(table, cache_rows=None) if isinstance(table, HostTable) else table)
 
 
 def _pruned(table: Table, mask: Tensor) -> Table:

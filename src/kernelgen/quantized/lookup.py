@@ -22,13 +22,14 @@ from kernelgen.genscript.row_formats import RowFormat
 from kernelgen.runtime.faults import FaultMonitor
 from kernelgen.runtime.loader import load
 from kernelgen.runtime.memory import allocate
+from kernelgen.virtual.table import HostTable
 
 _TABLE_ALIGNMENT = 128
 
 
 @dataclass(frozen=True)
 class Place:
-    """A table within the module's flat tensor of bytes."""
+    """A table within one of the module's two flat tensors of bytes."""
 
     table: Table
     format: RowFormat
@@ -39,23 +40,47 @@ class Place:
     def end_byte(self) -> int:
         return self.first_byte + self.table.rows * self.row_bytes
 
-    def rows(self, flat: Tensor) -> Tensor:
+    @property
+    def on_host(self) -> bool:
+        return isinstance(self.table, HostTable)
+
+    def rows(self, storage: "Storage") -> Tensor:
+        flat = storage.host if self.on_host else storage.resident
         return flat[self.first_byte : self.end_byte].view(self.table.rows, self.row_bytes)
 
 
 def lay_out(
     tables: Sequence[Table], formats: Sequence[RowFormat], row_alignment: int | None
 ) -> list[Place]:
-    places: list[Place] = []
+    places, ends = [], {False: 0, True: 0}
     for table, row_format in zip(tables, formats, strict=True):
-        first = _round_up(places[-1].end_byte, _TABLE_ALIGNMENT) if places else 0
+        on_host = isinstance(table, HostTable)
         size = _round_up(row_format.row_bytes(table.dim), row_alignment or row_format.chunk_bytes)
-        places.append(Place(table, row_format, first, size))
+        places.append(Place(table, row_format, _round_up(ends[on_host], _TABLE_ALIGNMENT), size))
+        ends[on_host] = places[-1].end_byte
     return places
 
 
-def allocate_rows(places: Sequence[Place], device: torch.device) -> Tensor:
-    return allocate((places[-1].end_byte + SPARE_BYTES,), torch.uint8, device).zero_()
+class Storage(NamedTuple):
+    resident: Tensor
+    host: Tensor  # a GPU reads it over the bus
+
+    @classmethod
+    def of_zeros(cls, places: Sequence[Place], device: torch.device) -> "Storage":
+        def flat(on_host: bool, where: torch.device) -> Tensor:
+            end = max((place.end_byte for place in places if place.on_host == on_host), default=0)
+            return allocate((end + SPARE_BYTES,), torch.uint8, where).zero_()
+
+        host = device if device.type == "meta" else torch.device("cpu")
+        return cls(flat(False, device), flat(True, host))
+
+    def reachable(self) -> "Storage":
+        """The same, in memory that the device can read."""
+        if self.resident.is_cpu or self.resident.is_meta or len(self.host) == SPARE_BYTES:
+            return self
+        if not self.resident.is_cuda:
+            raise NotImplementedError(f"a {self.resident.device.type} cannot read a HostTable")
+        return self._replace(host=self.host.pin_memory())
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -73,6 +98,7 @@ class Options:
 
 class _Launch(NamedTuple):
     kernel: Callable[..., None]
+    weights: Tensor
     segments: Tensor
     widest: int
     row_alignment: int
@@ -84,14 +110,14 @@ class Lookups:
     def __init__(
         self,
         places: Sequence[Place],
-        storage: Tensor,
+        storage: Storage,
         remappings: Sequence[Tensor | None],
         options: Options,
     ) -> None:
         self.places = places
-        self.storage = storage
+        self.storage = storage.reachable()
         self.options = options
-        self.device = storage.device
+        self.device = storage.resident.device
         self.monitor = FaultMonitor(self.device)
         self._widths = [places[index].table.dim for index in options.feature_tables]
         self._output_width = sum(self._widths)
@@ -101,7 +127,7 @@ class Lookups:
         flat = self._remappings = torch.cat(given) if given else None
         views = iter(() if flat is None else torch.split(flat, list(map(len, given))))
         self.remappings = [None if each is None else next(views) for each in remappings]
-        self._launches = [] if storage.is_meta else self._prepare()
+        self._launches = [] if self.device.type == "meta" else self._prepare()
 
     def run(self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None) -> Tensor:
         options, id_count = self.options, indices.numel()
@@ -110,9 +136,9 @@ class Lookups:
         if options.pooling == "none":
             shape = (id_count, self._widths[0])
         output = allocate(shape, options.output_dtype, self.device)
-        for kernel, segments, widest, row_alignment in self._launches:
+        for kernel, weights, segments, widest, row_alignment in self._launches:
             kernel(
-                weights=self.storage,
+                weights=weights,
                 segments=segments,
                 remappings=self._remappings,
                 indices=indices,
@@ -132,7 +158,7 @@ class Lookups:
         return output
 
     def check(self) -> None:
-        fault = None if self.storage.is_meta else self.monitor.take()
+        fault = None if self.device.type == "meta" else self.monitor.take()
         if fault is None:
             return
         name = self.places[fault.subject].table.name
@@ -166,11 +192,12 @@ class Lookups:
     def _prepare(self) -> list[_Launch]:
         output, pooled = DType.parse(self.options.output_dtype), self.options.pooling != "none"
         launches = []
-        for row_format, segments in self._segments().items():
+        for (row_format, on_host), segments in self._segments().items():
             places = [place for place in self.places if place.format == row_format]
             launches.append(
                 _Launch(
                     load(QuantizedLookup(row_format, output, pooled), self.device).lookup,
+                    self._base(on_host),
                     torch.tensor(segments, device=self.device),
                     max(place.table.dim for place in places),
                     math.gcd(16, *(place.row_bytes for place in places)),
@@ -178,16 +205,21 @@ class Lookups:
             )
         return launches
 
-    def _segments(self) -> dict[RowFormat, list[list[int]]]:
-        segments: dict[RowFormat, list[list[int]]] = {}
+    def _base(self, on_host: bool) -> Tensor:
+        """What segments count bytes from. A binding only takes tensors of the device."""
+        return self.storage.host if on_host and self.device.type == "cpu" else self.storage.resident
+
+    def _segments(self) -> dict[tuple[RowFormat, bool], list[list[int]]]:
+        segments: dict[tuple[RowFormat, bool], list[list[int]]] = {}
         columns = [0, *accumulate(self._widths)]
         for feature, index in enumerate(self.options.feature_tables):
             place, remapping = self.places[index], self.remappings[index]
             padding_id = place.table.padding_id
             first_remapping = NO_REMAPPING if remapping is None else remapping.storage_offset()
+            base = self._base(place.on_host).data_ptr()
             segment = SEGMENT.row(
                 table=index,
-                first_weight=place.first_byte,
+                first_weight=place.rows(self.storage).data_ptr() - base,
                 rows=self._id_count(index),
                 width=place.table.dim,
                 first_key=0,
@@ -200,5 +232,5 @@ class Lookups:
                 stored_rows=place.table.rows,
                 first_remapping=int(first_remapping),
             )
-            segments.setdefault(place.format, []).append(segment)
+            segments.setdefault((place.format, place.on_host), []).append(segment)
         return segments
