@@ -11,6 +11,7 @@ from torch import Tensor
 
 from benchmarks import timing
 from benchmarks.workloads import WORKLOADS, Workload
+from kernelgen import fbgemm
 from kernelgen.quantized import QuantizedEmbeddingBags
 
 INPUTS = 4
@@ -36,15 +37,15 @@ def random_module(
 
 
 def fbgemm_twin(module: QuantizedEmbeddingBags) -> Any:
-    from fbgemm_gpu import split_table_batched_embeddings_ops_inference as fbgemm
+    from fbgemm_gpu import split_table_batched_embeddings_ops_inference as peer
 
-    location = fbgemm.EmbeddingLocation["HOST" if module.device.type == "cpu" else "DEVICE"]
+    location = peer.EmbeddingLocation["HOST" if module.device.type == "cpu" else "DEVICE"]
     specs = [
-        (table.name, table.rows, table.dim, fbgemm.SparseType(row_format.name), location)
+        (table.name, table.rows, table.dim, peer.SparseType(row_format.name), location)
         for table, row_format in zip(module.tables, module.formats, strict=True)
     ]
     weights = [(rows[:, 4:], rows[:, :4]) for rows in module.weights]
-    return fbgemm.IntNBitTableBatchedEmbeddingBagsCodegen(
+    return peer.IntNBitTableBatchedEmbeddingBagsCodegen(
         specs, device=module.device, weight_lists=weights
     )
 
@@ -63,12 +64,34 @@ def measure(workload: Workload, name: str, device: torch.device) -> tuple[list[o
     calls = [rotating(module, batches)]
     if importlib.util.find_spec("fbgemm_gpu"):
         calls.append(rotating(fbgemm_twin(module), batches))
-        torch.testing.assert_close(calls[0](0), calls[1](0), rtol=2e-3, atol=1e-2)
+        found, expected = (torch.as_tensor(call(0)).float() for call in calls)
+        error = float((found - expected).norm() / expected.norm())
+        assert error < 2e-3, f"the outputs differ by {error}"
     ours, theirs, *_ = *timing.time_eager(calls, device, INPUTS), float("nan")
     cells: list[object] = [theirs, ours, timing.speedup(theirs / ours)]
     if device.type == "cuda":
         cells.append(timing.time_graph(calls[0], device, INPUTS))
     return cells, theirs / ours
+
+
+def adapter_overhead(device: torch.device) -> dict[str, float]:
+    """What `kernelgen.fbgemm` adds to a call of the module inside it, for one id."""
+    location = fbgemm.EmbeddingLocation["HOST" if device.type == "cpu" else "DEVICE"]
+    adapters = {
+        "quantized": fbgemm.IntNBitTableBatchedEmbeddingBagsCodegen(
+            [("", 1000, 64, fbgemm.SparseType.INT8, location)], device=device
+        ),
+        "training": fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+            [(1000, 64, location, fbgemm.ComputeDevice(device.type))], device=device
+        ),
+    }
+    batches = batches_of(Workload((1000,), 64, 1, (1,), 0), device)
+    overheads = {}
+    for name, adapter in adapters.items():
+        calls = [rotating(adapter, batches), rotating(adapter.bags, batches)]
+        outer, inner = timing.time_eager(calls, device)
+        overheads[name] = outer - inner
+    return overheads
 
 
 @click.command(help=__doc__)
@@ -85,6 +108,8 @@ def main(device: torch.device, names: tuple[str, ...]) -> None:
         ratios.append([ratio for _, ratio in results])
     for name, own in zip(FORMATS, zip(*ratios, strict=True), strict=True):
         print(f"\nGeometric mean for {name}: {timing.speedup(statistics.geometric_mean(own))}")
+    for name, overhead in adapter_overhead(device).items():
+        print(f"\nThe {name} adapter of kernelgen.fbgemm adds {overhead:.1f} µs to a call.")
 
 
 if __name__ == "__main__":

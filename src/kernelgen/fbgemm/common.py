@@ -1,0 +1,106 @@
+"""What the three adapters share: reading FBGEMM's arguments, and reporting skipped ids."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernelgen.embedding.variable_batch import flatten
+from kernelgen.fbgemm.enums import BoundsCheckMode, SparseType
+
+PRUNED_ID = -1
+Device = str | int | torch.device | None
+
+
+def refuse(**is_used: object) -> None:
+    """Raise for the first of these arguments that is true."""
+    for name, used in is_used.items():
+        if used:
+            raise NotImplementedError(f"kernelgen does not support this value of {name}")
+
+
+def float_type(name: str, value: object) -> torch.dtype:
+    if (kind := SparseType(value)) not in (SparseType.FP32, SparseType.FP16, SparseType.BF16):
+        raise NotImplementedError(f"{name} must be FP32, FP16 or BF16, got {kind.name}")
+    return kind.as_dtype()
+
+
+def device_from(device: Device, use_cpu: bool) -> torch.device:
+    if device is None and not use_cpu and not torch.accelerator.is_available():
+        raise RuntimeError('there is no GPU here: pass device="cpu", or use_cpu=True if dense')
+    if device is None:
+        device = "cpu" if use_cpu else torch.accelerator.current_accelerator()
+    return torch.empty(0, device=device).device
+
+
+def table_names_from(names: Sequence[str] | None, count: int) -> list[str]:
+    """FBGEMM's are only labels, which may be empty, repeat, or hold a dot."""
+    labels = [str(name).replace(".", "_") for name in names or ()]
+    if len(set(labels) - {""}) == len(labels) == count:
+        return labels
+    return [f"table{index}" for index in range(count)]
+
+
+def features_of_ids(count: int, offsets: Tensor, features: int, batch_sizes: Any) -> Tensor:
+    """The number of each id's feature."""
+    if batch_sizes is None:
+        bag_ends = [(len(offsets) - 1) // features * feature for feature in range(1, features)]
+    else:
+        sizes = flatten(batch_sizes, features)
+        bag_ends = list(accumulate(sizes, initial=0))[:: len(sizes) // features][1:-1]
+    positions = torch.arange(count, device=offsets.device)
+    return torch.searchsorted(offsets[bag_ends], positions, right=True)
+
+
+def with_feature_mask(
+    weights: Tensor, requires_grad: Tensor, offsets: Tensor, features: int, batch_sizes: Any
+) -> Tensor:
+    """The same sample weights, but those of features marked 0 get a gradient of 0."""
+    if requires_grad.shape != (features,):
+        raise ValueError(
+            f"feature_requires_grad must have shape [{features}], got {list(requires_grad.shape)}"
+        )
+    feature = features_of_ids(len(weights), offsets, features, batch_sizes)
+    return weights.where(requires_grad.to(weights.device)[feature] != 0, weights.detach())
+
+
+class BoundsChecked(nn.Module):
+    """An adapter over `self.bags`, which skips bad ids or raises as a `BoundsCheckMode` says."""
+
+    bags: Any
+
+    def _read_bounds_check_mode(self, mode: Any) -> str:
+        """Returns the `bad_ids` of the module."""
+        if (override := os.environ.get("FBGEMM_TBE_BOUNDS_CHECK_MODE", "").strip()) != "":
+            mode = int(override) if override.isdigit() else override
+        plain = BoundsCheckMode[BoundsCheckMode(mode).name.removeprefix("V2_")]
+        self.bounds_check_mode_int = plain.value
+        self._is_to_warn = plain is BoundsCheckMode.WARNING
+        return "skip" if plain in (BoundsCheckMode.WARNING, BoundsCheckMode.IGNORE) else "raise"
+
+    @property
+    def current_device(self) -> torch.device:
+        device: torch.device = self.bags.device
+        return device
+
+    @property
+    def use_cpu(self) -> bool:
+        return self.current_device.type == "cpu"
+
+    @property
+    def bounds_check_warning(self) -> Tensor:
+        """How many bad ids have been skipped. Waits for the device."""
+        count = 0 if self.current_device.type == "meta" else self.bags.skipped_ids
+        return torch.tensor([count], device=self.current_device)
+
+    def _warn_of_skipped_ids(self) -> None:
+        """Once. It waits for the device, so forward only calls it on the CPU."""
+        bags: Any = self._modules["bags"]
+        if self._is_to_warn and bags.skipped_ids:
+            self._is_to_warn = False
+            message = "ids out of range have been skipped; bounds_check_warning counts them"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)

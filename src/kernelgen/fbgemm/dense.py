@@ -1,0 +1,185 @@
+"""Tables in one ordinary parameter, for any optimizer to train."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernelgen.embedding.autograd import SampleWeightGradient, TableGradient
+from kernelgen.embedding.batch import Batch
+from kernelgen.embedding.gradients import Gradients
+from kernelgen.embedding.lookup import Lookups
+from kernelgen.embedding.table import Table
+from kernelgen.fbgemm.common import PRUNED_ID, device_from, float_type, refuse, with_feature_mask
+from kernelgen.fbgemm.enums import PoolingMode, SparseType
+from kernelgen.fbgemm.packed import joined, packed_layout
+
+
+class FlatBags(nn.Module):
+    """Like `EmbeddingBags`, with every table in `weights`.
+
+    That is flat and gets a dense gradient, or has a row for each row and gets a sparse one.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        feature_tables: Sequence[int],
+        pooling: str,
+        weights: Tensor,
+        output_dtype: torch.dtype,
+        bad_ids: str = "raise",
+    ) -> None:
+        nn.Module.__init__(self)  # by name, since a subclass may also derive from FBGEMM's class
+        if set(feature_tables) != set(range(len(tables))) or not tables:
+            raise ValueError(
+                f"feature_table_map must name each of {len(tables)} tables, got {feature_tables}"
+            )
+        if (pooling == "none" or weights.ndim == 2) and len({each.dim for each in tables}) > 1:
+            raise ValueError("PoolingMode.NONE and OptimType.NONE need tables of one dim")
+        self.tables, self.feature_table_map = tuple(tables), list(feature_tables)
+        self.weights = nn.Parameter(weights)
+        self._settings = (pooling, bad_ids == "skip")
+        self._output_dtype = output_dtype
+        self._gradients: Gradients | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights.device
+
+    @property
+    def skipped_ids(self) -> int:
+        return 0 if self._gradients is None else self._gradients.lookups.monitor.skipped
+
+    def check(self) -> None:
+        """Wait for the device, and raise if a kernel found a bad id or offset."""
+        if self._gradients is not None:
+            self._gradients.lookups.check()
+
+    def split_embedding_weights(self) -> list[Tensor]:
+        """A writable [rows, dim] view of each table."""
+        parts = torch.split(self.weights.detach().view(-1), [t.rows * t.dim for t in self.tables])
+        return [part.view(t.rows, t.dim) for part, t in zip(parts, self.tables, strict=True)]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def look_up(
+        self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None, batch_sizes: Any
+    ) -> Tensor:
+        weights, gradients = self.weights, self._ready_gradients()
+        trains = torch.is_grad_enabled() and weights.requires_grad
+        weighs = False
+        if sample_weights is not None:
+            sample_weights = sample_weights.float().contiguous()
+            weighs = torch.is_grad_enabled() and sample_weights.requires_grad
+        batch = (indices.contiguous(), offsets.contiguous(), sample_weights)
+        output, trail = gradients.lookups.run(
+            *batch, self._output_dtype, trains or weighs, batch_sizes
+        )
+        if trains:
+            compute = partial(_gradient, gradients, weights.ndim == 2)
+            output = TableGradient.apply((output, trail), compute, weights)  # type: ignore[no-untyped-call]
+        if weighs:
+            output = SampleWeightGradient.apply(output, sample_weights, trail, gradients)  # type: ignore[no-untyped-call]
+        return output
+
+    def _ready_gradients(self) -> Gradients:
+        """Follows the parameter, wherever `.to()` or an assignment has put it."""
+        weights, known = self.weights, self._gradients
+        if known is not None and known.lookups.monitor.mailbox.value:
+            self.check()
+        if known is None or known.lookups.storage[0].data_ptr() != weights.data_ptr():
+            self.check()
+            tables = [Table(t.rows, t.dim, t.name, weights.dtype, PRUNED_ID) for t in self.tables]
+            layout = packed_layout(tables, self.feature_table_map)
+            with torch.inference_mode(False):
+                flat = weights.detach().view(layout.groups[0].weight_count)
+                known = self._gradients = Gradients(Lookups(layout, [flat], *self._settings))
+        return known
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_gradients": None}
+
+
+def _gradient(gradients: Gradients, sparse: bool, batch: Batch, _: object) -> list[Tensor]:
+    every = tuple(range(len(gradients.lookups.layout)))
+    if sparse:
+        return [torch.cat(gradients.sparse(batch, every))]
+    return [joined(gradients.dense(batch, every))]
+
+
+class DenseTableBatchedEmbeddingBagsCodegen(FlatBags):
+    """Tables whose flat `weights` parameter gets an ordinary dense gradient."""
+
+    def __init__(
+        self,
+        embedding_specs: list[tuple[int, int]],
+        feature_table_map: list[int] | None = None,
+        weights_precision: SparseType = SparseType.FP32,
+        pooling_mode: PoolingMode = PoolingMode.SUM,
+        use_cpu: bool = False,
+        output_dtype: SparseType = SparseType.FP32,
+        use_mtia: bool = False,
+    ) -> None:
+        refuse(use_mtia=use_mtia)
+        specs = enumerate(embedding_specs)
+        tables = [Table(rows, dim, f"table{index}") for index, (rows, dim) in specs]
+        features = range(len(tables)) if feature_table_map is None else feature_table_map
+        starts = [0, *accumulate(table.rows * table.dim for table in tables)]
+        dtype, device = (
+            float_type("weights_precision", weights_precision),
+            device_from(None, use_cpu),
+        )
+        super().__init__(
+            tables,
+            features,
+            PoolingMode(pooling_mode).name.lower(),
+            torch.randn(starts[-1], dtype=dtype, device=device),
+            float_type("output_dtype", output_dtype),
+        )
+        self.embedding_specs, self.weights_physical_offsets = embedding_specs, starts
+        self.pooling_mode, self.use_cpu = PoolingMode(pooling_mode), use_cpu
+        self.weights_precision = SparseType(weights_precision)
+        self.output_dtype = SparseType(output_dtype).as_int()
+        dims = [tables[index].dim for index in features]
+        self.total_D, self.max_D = sum(dims), max(dims)
+        buffers = feature_layout(tables, features)
+        buffers["weights_offsets"] = torch.tensor([starts[index] for index in features])
+        for name, values in buffers.items():  # only so that checkpoints have FBGEMM's keys
+            self.register_buffer(name, values.to(device))
+
+    @property
+    def current_device(self) -> torch.device:
+        return self.device
+
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        feature_requires_grad: Tensor | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+    ) -> Tensor:
+        sizes, features = batch_size_per_feature_per_rank, len(self.feature_table_map)
+        if feature_requires_grad is not None and per_sample_weights is not None:
+            per_sample_weights = with_feature_mask(
+                per_sample_weights, feature_requires_grad, offsets, features, sizes
+            )
+        output: Tensor = self.look_up(indices, offsets, per_sample_weights, sizes)
+        return output
+
+    def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
+        for weights in self.split_embedding_weights():
+            weights.uniform_(min_val, max_val)
+
+
+def feature_layout(tables: Sequence[Table], features: Sequence[int]) -> dict[str, Tensor]:
+    """How FBGEMM's checkpoints describe the features."""
+    dims, first_rows = [tables[i].dim for i in features], [0, *accumulate(t.rows for t in tables)]
+    return {
+        "D_offsets": torch.tensor([0, *accumulate(dims)], dtype=torch.int32),
+        "feature_dims": torch.tensor(dims),
+        "hash_size_cumsum": torch.tensor([*(first_rows[i] for i in features), first_rows[-1]]),
+    }
