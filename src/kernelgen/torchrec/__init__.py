@@ -1,0 +1,20 @@
+"""Sharders that make TorchRec's `DistributedModelParallel` run kernelgen's kernels."""
+
+from importlib.util import find_spec
+
+if find_spec("torchrec") is None:
+    raise ImportError("kernelgen.torchrec needs TorchRec: pip install 'kernelgen[torchrec]'")
+
+from kernelgen.torchrec.hooks import UnsupportedTorchRec
+from kernelgen.torchrec.sharders import (
+    EmbeddingBagCollectionSharder,
+    EmbeddingCollectionSharder,
+    local_modules,
+)
+
+__all__ = [
+    "EmbeddingBagCollectionSharder",
+    "EmbeddingCollectionSharder",
+    "UnsupportedTorchRec",
+    "local_modules",
+]

@@ -1,0 +1,74 @@
+"""What TorchRec calls a kernel: the module that serves one group of a rank's shards."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from fbgemm_gpu import split_table_batched_embeddings_ops_training as original
+
+from kernelgen import fbgemm
+from kernelgen.fbgemm.packed import flat_view
+from kernelgen.torchrec.hooks import find, rebound
+
+_Slice = find("composable.table_batched_embedding_slice:TableBatchedEmbeddingSlice")
+_FusedOptimizer = find("batched_embedding_kernel:EmbeddingFusedOptimizer")
+
+
+class FusedTables(
+    fbgemm.SplitTableBatchedEmbeddingBagsCodegen, original.SplitTableBatchedEmbeddingBagsCodegen
+):
+    """FBGEMM's class is a base only for TorchRec's `isinstance` tests.
+
+    A module that fails them gets no variable batch sizes, and drifts from its replicas.
+    """
+
+    def named_children(self) -> Iterator[Any]:
+        """TorchRec searches these for any `_lookups`, and would take ours for its own."""
+        return iter(())
+
+    def children(self) -> Iterator[Any]:
+        return iter([self.bags])
+
+
+class DenseTables(
+    fbgemm.DenseTableBatchedEmbeddingBagsCodegen, original.DenseTableBatchedEmbeddingBagsCodegen
+):
+    """The same for the tables that are data parallel."""
+
+
+def _parameters_by_table(kernel: Any) -> Iterator[tuple[str, Any]]:
+    """One parameter for all of a table's shards here. Host tables share no flat buffer."""
+    module, config = kernel.emb_module, kernel.config
+    weights, states = module.split_embedding_weights(), module.get_optimizer_state()
+    shards: dict[str, list[torch.Tensor]] = {}
+    for table, view in zip(config.embedding_tables, weights, strict=True):
+        shards.setdefault(table.name, []).append(view)
+    for name, views in shards.items():
+        if (flat := flat_view(views)) is None:
+            raise NotImplementedError(
+                f"table {name!r} has several shards on a rank that keeps tables in host memory"
+            )
+        parameter = _Slice(flat, 0, len(flat), -1, views[0].shape[1])
+        parameter._in_backward_optimizers = [
+            _FusedOptimizer(config, module, kernel._pg, name, parameter, weights, states)
+        ]
+        yield name, parameter
+
+
+def _kernel(name: str, is_fused: bool) -> type:
+    base = find(f"batched_embedding_kernel:{name}")
+    if not is_fused:
+        constructor = rebound(base.__init__, DenseTableBatchedEmbeddingBagsCodegen=DenseTables)
+        return type(name, (base,), {"__init__": constructor})
+    find(f"batched_embedding_kernel:{name}.named_parameters_by_table")
+    members = {
+        "__init__": rebound(base.__init__, SplitTableBatchedEmbeddingBagsCodegen=FusedTables),
+        "named_parameters_by_table": _parameters_by_table,
+    }
+    return type(name, (base,), members)
+
+
+BatchedFusedEmbeddingBag = _kernel("BatchedFusedEmbeddingBag", is_fused=True)
+BatchedFusedEmbedding = _kernel("BatchedFusedEmbedding", is_fused=True)
+BatchedDenseEmbeddingBag = _kernel("BatchedDenseEmbeddingBag", is_fused=False)
+BatchedDenseEmbedding = _kernel("BatchedDenseEmbedding", is_fused=False)

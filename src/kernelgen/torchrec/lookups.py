@@ -1,0 +1,46 @@
+"""What TorchRec calls a lookup: a rank's kernels for one kind of sharding."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torchrec.distributed.embedding_types import EmbeddingComputeKernel as Kernel
+
+from kernelgen.torchrec import kernels
+from kernelgen.torchrec.hooks import find, rebound
+from kernelgen.torchrec.virtual import Shard, VirtualEmbedding, VirtualEmbeddingBag
+
+_POOLED = find("embedding_lookup:GroupedPooledEmbeddingsLookup")
+_UNPOOLED = find("embedding_lookup:GroupedEmbeddingsLookup")
+_create_pooled = rebound(
+    find("embedding_lookup:GroupedPooledEmbeddingsLookup._create_embedding_kernel"),
+    BatchedFusedEmbeddingBag=kernels.BatchedFusedEmbeddingBag,
+    BatchedDenseEmbeddingBag=kernels.BatchedDenseEmbeddingBag,
+)
+_create_unpooled = rebound(
+    find("embedding_lookup:GroupedEmbeddingsLookup._create_embedding_kernel"),
+    BatchedFusedEmbedding=kernels.BatchedFusedEmbedding,
+    BatchedDenseEmbedding=kernels.BatchedDenseEmbedding,
+)
+
+
+class _Lookup:
+    def __init__(self, virtual: Mapping[str, Shard], *arguments: Any, **keywords: Any) -> None:
+        self._virtual = virtual
+        super().__init__(*arguments, **keywords)
+
+
+class PooledLookup(_Lookup, _POOLED):  # type: ignore[misc, valid-type]
+    def _create_embedding_kernel(
+        self, config: Any, device: Any, pg: Any, sharding_type: Any, env: Any
+    ) -> Any:
+        if config.compute_kernel is Kernel.CUSTOMIZED_KERNEL:
+            return VirtualEmbeddingBag(self._virtual, config, pg, device, sharding_type)
+        return _create_pooled(self, config, device, pg, sharding_type, env)
+
+
+class UnpooledLookup(_Lookup, _UNPOOLED):  # type: ignore[misc, valid-type]
+    def _create_embedding_kernel(self, config: Any, pg: Any, device: Any, env: Any = None) -> Any:
+        if config.compute_kernel is Kernel.CUSTOMIZED_KERNEL:
+            self._need_prefetch = True
+            return VirtualEmbedding(self._virtual, config, pg, device)
+        return _create_unpooled(self, config, pg, device, env)

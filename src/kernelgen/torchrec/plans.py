@@ -1,0 +1,68 @@
+"""Reads a sharding plan: refuses what has no kernel, and describes the virtual tables."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torchrec.distributed.embedding_types import EmbeddingComputeKernel as Kernel
+from torchrec.distributed.types import ShardingEnv2D, ShardingStrategy
+from torchrec.modules.embedding_configs import NoEvictionPolicy, data_type_to_dtype
+
+from kernelgen.torchrec.virtual import Shard
+from kernelgen.virtual.table import VirtualTable
+
+DENSE_KERNELS = ("dense", "fused", "fused_uvm", "fused_uvm_caching")
+VIRTUAL_KERNELS = {
+    "dram_virtual_table": "dram",
+    "ssd_virtual_table": "ssd",
+    "dram_ssd_virtual_table": "dram_ssd",
+}
+
+
+def read_plan(
+    configs: Sequence[Any], plan: Mapping[str, Any], env: Any, options: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Shard]]:
+    """The plan, with virtual tables marked so that TorchRec leaves them to us, and those tables."""
+    if isinstance(env, ShardingEnv2D) and env.sharding_strategy is ShardingStrategy.FULLY_SHARDED:
+        raise NotImplementedError("kernelgen does not support ShardingStrategy.FULLY_SHARDED")
+    marked, virtual = dict(plan), {}
+    for config in configs:
+        name, kernel = config.name, plan[config.name].compute_kernel
+        if config.use_virtual_table or name in options or kernel in VIRTUAL_KERNELS:
+            table = _virtual_table(config, plan[name], env, options.get(name, {}))
+            ids = config.num_embeddings
+            virtual[name] = Shard(table, 0, ids, ids, config.total_num_buckets or 1)
+            marked[name] = replace(plan[name], compute_kernel=Kernel.CUSTOMIZED_KERNEL.value)
+        elif kernel not in DENSE_KERNELS:
+            known = ", ".join([*DENSE_KERNELS, *VIRTUAL_KERNELS])
+            raise NotImplementedError(f"table {name!r} has the kernel {kernel!r}; we have {known}")
+    return marked, virtual
+
+
+def _virtual_table(
+    config: Any, sharding: Any, env: Any, options: Mapping[str, Any]
+) -> VirtualTable:
+    subject = f"virtual table {config.name!r}"
+    if sharding.sharding_type not in ("table_wise", "row_wise") or isinstance(env, ShardingEnv2D):
+        raise NotImplementedError(f"{subject} must be table-wise or row-wise, with no replicas")
+    if not isinstance(config.virtual_table_eviction_policy, NoEvictionPolicy | None):
+        raise NotImplementedError(
+            f"{subject} takes an `eviction` in virtual_tables, not a virtual_table_eviction_policy"
+        )
+    if sharding.key_value_params is not None or config.enable_embedding_update:
+        raise NotImplementedError(f"{subject} takes no key_value_params or enable_embedding_update")
+    if len(sharding.ranks) > 1:
+        buckets = config.total_num_buckets
+        if not buckets or buckets % len(sharding.ranks) or config.num_embeddings % buckets:
+            raise ValueError(
+                f"{subject} needs a total_num_buckets that divides num_embeddings and is a "
+                f"multiple of its {len(sharding.ranks)} ranks, got {buckets}"
+            )
+        if options.get("url"):
+            raise NotImplementedError(f"{subject} has one writer on its server, so is table-wise")
+    defaults = {
+        "backend": VIRTUAL_KERNELS.get(sharding.compute_kernel, "dram"),
+        "dtype": data_type_to_dtype(config.data_type),
+        "init_range": (config.get_weight_init_min(), config.get_weight_init_max()),
+    }
+    return VirtualTable(config.embedding_dim, config.name, **{**defaults, **options})

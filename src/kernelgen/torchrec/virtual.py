@@ -1,0 +1,170 @@
+"""Virtual tables as shards. Rows keep their global ids, so they do not depend on the sharding."""
+
+import io
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrec.optim.fused import FusedOptimizer, FusedOptimizerModule
+
+from kernelgen.fbgemm.common import features_of_ids
+from kernelgen.torchrec.hooks import find
+from kernelgen.torchrec.kernels import FusedTables
+from kernelgen.virtual import state_dicts
+from kernelgen.virtual.slab import IDS
+from kernelgen.virtual.table import VirtualTable
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Ids `first` to `stop` of a table whose `total` ids are checkpointed in equal buckets."""
+
+    table: VirtualTable
+    first: int
+    stop: int
+    total: int
+    buckets: int
+
+    @property
+    def own_buckets(self) -> range:
+        return range(
+            self.first * self.buckets // self.total, self.stop * self.buckets // self.total
+        )
+
+    def buckets_of(self, ids: Tensor) -> Tensor:
+        """A whole table takes any id, and keeps those past its ends in the outer buckets."""
+        return (ids // -(-self.total // self.buckets)).clamp(0, self.buckets - 1)
+
+    def placed_table(self) -> VirtualTable:
+        """Each shard has a folder of its own, named after its ids."""
+        if self.table.path is None:
+            return self.table
+        own = Path(self.table.path, f"ids-{self.first}-{self.stop}")
+        for folder in own.parent.glob("ids-*"):
+            ends = re.fullmatch(r"ids-(\d+)-(\d+)", folder.name)
+            if ends and folder != own and int(ends[1]) < self.stop and self.first < int(ends[2]):
+                raise ValueError(
+                    f"{folder} was written under another sharding. Give the table a new path, and "
+                    "move its rows with a state dict"
+                )
+        return replace(self.table, path=own)
+
+
+class VirtualTables(FusedTables):
+    def __init__(self, shards: Sequence[Shard], **options: Any) -> None:
+        self.shards = shards
+        super().__init__([(0, each.table.dim, "DEVICE", "CPU") for each in shards], **options)  # type: ignore[misc]
+        firsts = [shards[index].first for index in self.feature_table_map]
+        self._first_ids = torch.tensor(firsts, device=self.current_device) if any(firsts) else None
+
+    def _tables(self, given: SimpleNamespace, device: torch.device) -> list[Any]:
+        return [shard.placed_table() for shard in self.shards]
+
+    def _global_ids(self, indices: Tensor, offsets: Tensor, options: Mapping[str, Any]) -> Tensor:
+        if self._first_ids is None:
+            return indices
+        sizes = options.get("batch_size_per_feature_per_rank")
+        features = features_of_ids(len(indices), offsets, len(self._first_ids), sizes)
+        return indices + self._first_ids[features]
+
+    def forward(self, indices: Tensor, offsets: Tensor, **options: Any) -> Tensor:  # type: ignore[override]
+        return super().forward(self._global_ids(indices, offsets, options), offsets, **options)
+
+    def prefetch(self, indices: Tensor, offsets: Tensor, **options: Any) -> None:  # type: ignore[override]
+        super().prefetch(self._global_ids(indices, offsets, options), offsets, **options)
+
+    def save_buckets(self, index: int) -> dict[int, bytes]:
+        """Rows with their optimizer state. As bytes, since a loader cannot know their number."""
+        self.bags.check()
+        shard, rows = self.shards[index], self.bags.virtual_table(index)
+        columns = state_dicts.save_rows([rows], "")
+        columns = {key.rpartition(".")[2]: values for key, values in columns.items()}
+        wide = {name: views[index].clone() for name, views in self._table_wide_states().items()}
+        shared = {"seed": columns.pop("seed"), "step": int(self.iter), "wide": wide}
+        shared["buckets"] = [shard.total, shard.buckets]
+        states, buckets = state_dicts.save_states(rows), shard.buckets_of(columns[IDS])
+        saved = {}
+        for bucket in shard.own_buckets:
+            chosen, file = buckets == bucket, io.BytesIO()
+            own = {"rows": _select(columns, chosen), "states": _select(states, chosen)}
+            torch.save(shared | own, file)
+            saved[bucket] = file.getvalue()
+        return saved
+
+    def load_buckets(self, index: int, saved: Sequence[bytes]) -> None:
+        shard, rows = self.shards[index], self.bags.virtual_table(index)
+        parts = [torch.load(io.BytesIO(each), "cpu", weights_only=True) for each in saved]
+        if (found := parts[0]["buckets"]) != [shard.total, shard.buckets]:
+            raise RuntimeError(
+                f"table {rows.name!r} was saved with num_embeddings and total_num_buckets {found}"
+            )
+        columns, states = (_join([part[kind] for part in parts]) for kind in ("rows", "states"))
+        state_dicts.check_states([rows], {rows.name: states})
+        state_dicts.load_rows(rows, columns | {"seed": parts[0]["seed"]})
+        state_dicts.load_states(rows, states)
+        for name, views in self._table_wide_states().items():
+            views[index].copy_(parts[0]["wide"][name])
+        self.set_optimizer_step(max(part["step"] for part in parts))
+
+
+def _select(columns: Mapping[str, Tensor], chosen: Tensor) -> dict[str, Tensor]:
+    return {name: values[chosen] for name, values in columns.items()}
+
+
+def _join(parts: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+class _Optimizer(find("batched_embedding_kernel:EmbeddingFusedOptimizer")):  # type: ignore[misc]
+    """Passes the rate on. The rows carry their own state."""
+
+    def __init__(self, module: VirtualTables) -> None:
+        self._emb_module = module
+        FusedOptimizer.__init__(self, {}, {}, [{"params": [], "lr": module.get_learning_rate()}])
+
+
+class _VirtualKernel(FusedOptimizerModule):
+    def __init__(self, tables: Mapping[str, Shard], config: Any, *rest: Any) -> None:
+        super().__init__(config, *rest)
+        shards = [
+            replace(tables[t.name], first=first, stop=first + t.local_rows)
+            for t, first in zip(config.embedding_tables, self._row_offset, strict=True)
+        ]
+        self._emb_module = VirtualTables(
+            shards,
+            feature_table_map=self._feature_table_map,
+            pooling_mode=getattr(self, "_pooling", "NONE"),
+            device=rest[1] or "cpu",
+            **config.fused_params or {},
+        )
+        self._optimizer = _Optimizer(self._emb_module)
+
+    @property
+    def emb_module(self) -> VirtualTables:
+        return self._emb_module
+
+    @property
+    def fused_optimizer(self) -> FusedOptimizer:
+        return self._optimizer
+
+    def state_dict(self, destination: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        """The sharded module saves the rows."""
+        return {} if destination is None else destination
+
+    def named_parameters(self, *arguments: Any, **keywords: Any) -> Any:
+        return iter(())
+
+    named_buffers = named_parameters
+
+
+class VirtualEmbeddingBag(_VirtualKernel, find("batched_embedding_kernel:BaseBatchedEmbeddingBag")):  # type: ignore[misc]
+    pass
+
+
+class VirtualEmbedding(_VirtualKernel, find("batched_embedding_kernel:BaseBatchedEmbedding")):  # type: ignore[misc]
+    pass
