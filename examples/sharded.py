@@ -72,6 +72,7 @@ def main() -> None:
         dense.zero_grad()
         if rank == 0 and step % 25 == 0:
             print(f"step {step}: loss {loss.item():.3f}", flush=True)
+    dist.barrier()  # or a rank could leave while another still exchanges gradients with it
     dist.destroy_process_group()
 
 
