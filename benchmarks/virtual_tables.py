@@ -10,9 +10,10 @@ import statistics
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,7 @@ SPREAD = 0x5851F42D4C957F2D  # odd, so multiplying by it permutes int64
 CPU_SHAPES = [(1, 1_000_000, 4096, 16), (8, 125_000, 2048, 10), (26, 40_000, 2048, 1)]
 GPU_SHAPES = [(1, 8_000_000, 65536, 16), (8, 1_000_000, 16384, 20), (26, 400_000, 65536, 1)]
 
+Step = Callable[..., None]
 _seeds = itertools.count()
 
 
@@ -45,7 +47,7 @@ def power_law(rows: int, count: int, device: torch.device) -> Tensor:
     return draw_ids(count, rows, EXPONENT, generator)
 
 
-def stepper(bags: EmbeddingBags) -> Callable[..., None]:
+def stepper(bags: EmbeddingBags) -> Step:
     optimizer, gradients = optim.RowwiseAdagrad(bags), {}
 
     def step(ids: Tensor, offsets: Tensor, model: Callable[[], None] | None = None) -> None:
@@ -140,65 +142,62 @@ class BareRocksdict:
         self.put(keys)
 
 
+def filled(table: VirtualTable, rows: int, device: torch.device) -> tuple[EmbeddingBags, Step]:
+    torch.manual_seed(0)
+    bags = EmbeddingBags([table], device=device)
+    step = stepper(bags)
+    for numbers, offsets in every_row(1, rows, device):
+        step(numbers * SPREAD, offsets)
+    bags.commit()
+    return bags, step
+
+
+def steady_milliseconds(step: Callable[[Any], object], batches: Sequence[object]) -> float:
+    """The mean of the second half, so that caches are warm and compactions are paid for."""
+    ends = []
+    for batch in batches:
+        step(batch)
+        ends.append(time.perf_counter())
+    half = len(ends) // 2
+    return 1e3 * (ends[-1] - ends[-1 - half]) / half
+
+
 def ssd(device: torch.device, folder: Path, rows: int = 1_000_000) -> None:
-    warm_up, rounds, steps, batch, length = 20, 5, 8, 2048, 16
-    offsets = torch.arange(batch + 1, device=device) * length
-    count = warm_up + rounds * steps
-    batches = [power_law(rows, batch * length, device) * SPREAD for _ in range(count)]
-    modules = {
-        name: EmbeddingBags(
-            [VirtualTable(DIM, "t", backend=name, path=folder / name, cache_rows=cached)],
-            device=device,
-        )
-        for name, cached in (("SSD", None), ("DRAM_SSD", rows // 10))
-    }
-    steppers = {name: stepper(bags) for name, bags in modules.items()}
-    bare = BareRocksdict(folder / "bare", modules["SSD"].statistics()["t"].row_bytes)
-    keys = [bare.keys(ids) for ids in batches]
-    for numbers, whole in every_row(1, rows, torch.device("cpu")):
-        bare.put(bare.keys(numbers * SPREAD))
-        for step in steppers.values():
-            torch.manual_seed(0)
-            step((numbers * SPREAD).to(device), whole.to(device))
-    bare.db.flush()
-    for bags in modules.values():
-        bags.commit()
-
-    def seconds(name: str, turns: range) -> float:
-        torch.manual_seed(0)
-        start = time.perf_counter()
-        for turn in turns:
-            if name in modules:
-                steppers[name](batches[turn], offsets)
-            else:
-                bare.step(keys[turn])
-        if name in modules:
-            modules[name].statistics()  # waits for the write-back
-        return (time.perf_counter() - start) / len(turns)
-
-    names = ["rocksdict alone", *modules]
-    spans = [range(warm_up), *(range(at, at + steps) for at in range(warm_up, count, steps))]
-    samples = [[seconds(name, turns) for name in names] for turns in spans][1:]
-    times = list(map(statistics.median, zip(*samples, strict=True)))
-    assert torch.equal(*(b.virtual_table(0).read(batches[0]).weights for b in modules.values()))
-    distinct = round(statistics.mean(map(len, keys)))
-    title = f"{rows:,} rows; {batch * length:,} ids a step, {distinct:,} distinct"
-    print_header(title, "Step, ms", "Speed against the line above")
-    for at, name in enumerate(names):
-        print_row(name, 1e3 * times[at], speedup(times[at - 1] / times[at]) if at else "")
-    for bags in modules.values():
+    """One store at a time, since each goes on working in the background."""
+    offsets = torch.arange(2049, device=device) * 16
+    batches = [power_law(rows, 2048 * 16, device) * SPREAD for _ in range(120)]
+    times, results = {}, []
+    for name, cached in (("SSD", None), ("DRAM_SSD", rows // 10)):
+        table = VirtualTable(DIM, backend=name, path=folder / name, cache_rows=cached)
+        bags, step = filled(table, rows, device)
+        times[name] = steady_milliseconds(partial(step, offsets=offsets), batches)
+        results.append(bags.virtual_table(0).read(batches[0]).weights)
+        row_bytes = bags.virtual_table(0).statistics().row_bytes
         bags.close(commit=False)
+    assert torch.equal(*results)
+
+    bare = BareRocksdict(folder / "bare", row_bytes)
+    for numbers, _ in every_row(1, rows, torch.device("cpu")):
+        bare.put(bare.keys(numbers * SPREAD))
+    bare.db.flush()
+    keys = list(map(bare.keys, batches))
+    above = steady_milliseconds(bare.step, keys)
     bare.db.close()
+
+    distinct = round(statistics.mean(map(len, keys)))
+    title = f"{rows:,} rows; {len(batches[0]):,} ids a step, {distinct:,} distinct"
+    print_header(title, "Step, ms", "Speed against the line above")
+    print_row("rocksdict alone", above, "")
+    for name, milliseconds in times.items():
+        print_row(name, milliseconds, speedup(above / milliseconds))
+        above = milliseconds
 
 
 def prefetch(device: torch.device, folder: Path, rows: int = 300_000) -> None:
     """The rest of the model is a sleep, as it is for a host that waits for its GPU."""
     table = VirtualTable(DIM, backend="dram_ssd", path=folder / "ahead", cache_rows=rows // 10)
-    bags = EmbeddingBags([table], device=device)
-    step, offsets = stepper(bags), torch.arange(2049, device=device) * 16
-    for numbers, whole in every_row(1, rows, device):
-        step(numbers * SPREAD, whole)
-    bags.commit()
+    bags, step = filled(table, rows, device)
+    offsets = torch.arange(2049, device=device) * 16
     batches = [power_law(rows, 2048 * 16, device) * SPREAD for _ in range(81)]
 
     def model(upcoming: Tensor | None) -> None:

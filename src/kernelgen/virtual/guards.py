@@ -1,8 +1,10 @@
 """Decorators for operations that change a cache in several steps."""
 
-import _signal as signal  # type: ignore[import-not-found]  # `signal` adds 20 µs to each step
+import ctypes
+import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from types import FrameType
 from typing import ParamSpec, TypeVar
@@ -11,6 +13,7 @@ import torch
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_set_openmp_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", lambda count: None)
 
 
 def uninterrupted(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -47,3 +50,17 @@ def housekeeping(function: Callable[_Arguments, _Result]) -> Callable[_Arguments
             return function(*arguments, **keywords)
 
     return uninterrupted(call)
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """While a store's threads are busy, torch's would wait for each other at every small copy.
+
+    `torch.set_num_threads` is slow, and would reach other threads too.
+    """
+    threads = torch.get_num_threads()
+    _set_openmp_threads(1)
+    try:
+        yield
+    finally:
+        _set_openmp_threads(threads)

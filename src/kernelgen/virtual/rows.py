@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from kernelgen.embedding.table import whole_number
 from kernelgen.virtual.cache import Cache
 from kernelgen.virtual.cached import CachedRows
 from kernelgen.virtual.eviction import Eviction
-from kernelgen.virtual.guards import housekeeping
+from kernelgen.virtual.guards import housekeeping, on_one_thread
 from kernelgen.virtual.manifest import Manifest, StoreError
 from kernelgen.virtual.records import (
     HISTORY,
@@ -145,9 +146,17 @@ class VirtualRows(CachedRows):
         return before - len(self)
 
     def admit(self, ids: Tensor) -> Tensor:
-        slots, blank = self.cache.admit(ids)
+        with self._beside_store():
+            slots, blank = self.cache.admit(ids)
         self._draw_into(blank)
         return slots
+
+    def trim(self) -> None:
+        with self._beside_store():
+            super().trim()
+
+    def _beside_store(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.durable is None else on_one_thread()
 
     def check_columns(self, ids: Tensor, columns: Mapping[str, Tensor]) -> None:
         fields = {field.name: field for field in self.cache.layout.fields}
