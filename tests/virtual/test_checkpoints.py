@@ -141,7 +141,17 @@ def test_weights_loaded_before_any_optimizer_take_any_later_one(places, tier):
     assert_same(contents(bags), contents(reference))
 
 
-def test_construction_on_the_meta_device():
-    bags = EmbeddingBags([VirtualTable(8, "t")], device="meta").to_empty(device="cpu")
-    train(bags, optim.RowwiseAdagrad(bags, lr=0.1), range(3))
-    assert_same(contents(bags), expected_after(range(3)))
+def test_reopening_on_the_meta_device(places):
+    tables = [places.table(BackendType.DRAM_SSD)]
+    trained(tables, range(4))[0].close()
+    bags, optimizer = trained(tables, device="meta")
+    bags.to_empty(device="cpu")
+    assert optimizer.step_count == 4
+    train(bags, optimizer, range(4, 6))
+    assert_same(contents(bags), expected_after(range(6)))
+
+
+def test_a_copy_of_module_and_optimizer_trains_on():
+    bags, optimizer = copy.deepcopy(trained([VirtualTable(8, "t", cache_rows=9)], range(5)))
+    train(bags, optimizer, range(5, 9))
+    assert_same(contents(bags), expected_after(range(9)))

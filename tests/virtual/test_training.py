@@ -358,6 +358,16 @@ def test_training_needs_a_fused_optimizer():
             output.sum().backward()
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_ordinary_gradients_beside_a_frozen_table_whose_slab_grows(sparse):
+    bags = EmbeddingBags([VirtualTable(4, "v", cache_rows=2), Table(5, 4, "d")], sparse=sparse)
+    bags.weight.v.requires_grad_(False)
+    first = bags(torch.tensor([9, 3]), torch.tensor([0, 1, 2]))
+    second = bags(torch.tensor([*range(50), 1]), torch.tensor([0, 50, 51]))
+    (first + second).sum().backward()
+    assert bags.weight.d.grad.to_dense()[:, 0].tolist() == [0, 1, 0, 1, 0]
+
+
 def test_a_frozen_table_is_only_read():
     bags = EmbeddingBags([VirtualTable(8, "t"), VirtualTable(8, "frozen")])
     bags.get_parameter("weight.frozen").requires_grad_(False)

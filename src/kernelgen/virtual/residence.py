@@ -89,6 +89,8 @@ class Residence:
         self.pinning.forget(bags._lookups.calls + 1)
         self.guesses = bags.device.type == "cuda" and bags.bad_ids != "skip"  # or it counts twice
         if bags.device.type != "meta":
+            if self.trainer is not None and not hasattr(self, "resolver"):
+                self.trainer.resume(self.virtual)  # the meta device kept none of it
             self.resolver = Resolver(self.tables, bags.feature_tables, bags.device)
             self._lend()
 
