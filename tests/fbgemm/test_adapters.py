@@ -144,6 +144,16 @@ def test_copies_train_alike():
         assert_same(module, each)
 
 
+def test_a_converted_module_keeps_its_values_and_its_flat_buffer():
+    module, plain = split(optimizer=OptimType.ADAM), split(optimizer=OptimType.ADAM)
+    module.bfloat16().float()
+    for own, other in zip(*(m.split_embedding_weights() for m in (module, plain)), strict=True):
+        assert torch.equal(own, other.copy_(other.bfloat16()))
+    train([module, plain])
+    assert_same(module, plain)
+    assert module.weights_dev.data_ptr() == module.split_embedding_weights()[0].data_ptr()
+
+
 def test_flat_buffers_are_views():
     module = split(optimizer=OptimType.EXACT_ROWWISE_ADAGRAD)
     assert module.weights_physical_offsets == [0, 36]

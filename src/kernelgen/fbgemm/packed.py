@@ -41,10 +41,9 @@ class PackedBags(EmbeddingBags):
         self._lookups = Lookups(layout, storage, self.pooling, self.bad_ids == "skip")
         self._gradients = Gradients(self._lookups)
         self._description = exported.describe(self)
-        self._gather()
+        self._point_parameters()
         if self._trainer is not None:
             self._trainer.follow(self._lookups)
-            self._listen_for_zero_grad(self._trainer)
 
 
 def flat_view(parts: Sequence[Tensor]) -> Tensor | None:
