@@ -158,7 +158,8 @@ def test_no_toolchain_is_refused_unless_libraries_are_prebuilt(
     import_generated, rendered, compilers
 ):
     (compilers / "hipcc").unlink()
-    with pytest.raises(UnsupportedToolchain, match=r"no toolchain.*ROCM_PATH.*6 or later, because"):
+    message = r"no toolchain.*6 or later, because.*ROCM_PATH is .*toolkit, which has no bin/hipcc"
+    with pytest.raises(UnsupportedToolchain, match=message):
         import_generated("hip.embedding")
     prebuilt = rendered / "gated/hip/embedding/sort.gfx942.0.so"
     prebuilt.touch()

@@ -101,3 +101,14 @@ def test_what_an_install_compiles_for(tmp_path, monkeypatch, agents, variable, e
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
     monkeypatch.setenv("PYTORCH_ROCM_ARCH", variable)
     assert [target.name for target in TOOLCHAINS["hip"].install_targets()] == expected
+
+
+@pytest.mark.parametrize(("version", "knows_it"), [("6.2.41134-65d174c3e", False), ("7.0.1", True)])
+def test_an_install_leaves_out_a_chip_that_hipcc_predates(tmp_path, monkeypatch, version, knows_it):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/hipcc").write_text(f"#!/bin/sh\necho HIP version: {version}\n")
+    (tmp_path / "bin/hipcc").chmod(0o755)
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    monkeypatch.delenv("PYTORCH_ROCM_ARCH", raising=False)
+    names = [target.name for target in TOOLCHAINS["hip"].install_targets()]
+    assert "gfx942" in names and ("gfx950" in names) == knows_it

@@ -99,6 +99,9 @@ class Toolchain:
             return override, self.version_variable
         if self.torch_attribute and (found := _torch_versions().get(self.torch_attribute)):
             return str(found), "torch"
+        return self.compiler_version()
+
+    def compiler_version(self) -> tuple[str, str] | None:
         if self.version_pattern and (compiler := self.compiler()):
             match = re.search(self.version_pattern, output_of(*compiler, "--version"))
             return (match[1], compiler[0]) if match else None
@@ -131,18 +134,31 @@ class CpuToolchain(Toolchain):
         return [each for each in CPU.targets.values() if bool(each.cpu_features) == is_x86]
 
 
-class CudaToolchain(Toolchain):
+class GpuToolchain(Toolchain):
+    program: str
+    home_variable: str
+    usual_home: str
+
+    def compiler(self) -> list[str] | None:
+        if home := os.environ.get(self.home_variable):
+            return first_program(f"{home}/bin/{self.program}")
+        return first_program(self.program, f"{self.usual_home}/bin/{self.program}")
+
+    def missing(self) -> UnsupportedToolchain:
+        error = super().missing()
+        if home := os.environ.get(self.home_variable):  # then PATH is not searched
+            found = f"{self.home_variable} is {home}, which has no bin/{self.program}"
+            return UnsupportedToolchain(f"{error}. {found}")
+        return error
+
+
+class CudaToolchain(GpuToolchain):
     backend = CUDA
     remedy = "install the CUDA toolkit and put nvcc on PATH, or set CUDA_HOME"
+    program, home_variable, usual_home = "nvcc", "CUDA_HOME", "/usr/local/cuda"
     version_variable = "KERNELGEN_CUDA_VERSION"
     torch_attribute = "cuda"
     version_pattern = r"release (\d+\.\d+)"
-
-    def compiler(self) -> list[str] | None:
-        home = os.environ.get("CUDA_HOME")
-        if home:
-            return first_program(f"{home}/bin/nvcc")
-        return first_program("nvcc", "/usr/local/cuda/bin/nvcc")
 
     def install_targets(self) -> list[Target]:
         listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
@@ -150,18 +166,13 @@ class CudaToolchain(Toolchain):
         return [cuda_target(each) for each in sorted(found)] or super().install_targets()
 
 
-class HipToolchain(Toolchain):
+class HipToolchain(GpuToolchain):
     backend = HIP
     remedy = "install ROCm and put hipcc on PATH, or set ROCM_PATH"
+    program, home_variable, usual_home = "hipcc", "ROCM_PATH", "/opt/rocm"
     version_variable = "KERNELGEN_ROCM_VERSION"
     torch_attribute = "hip"
     version_pattern = r"HIP version: (\S+)"
-
-    def compiler(self) -> list[str] | None:
-        home = os.environ.get("ROCM_PATH")
-        if home:
-            return first_program(f"{home}/bin/hipcc")
-        return first_program("hipcc", "/opt/rocm/bin/hipcc")
 
     def install_targets(self) -> list[Target]:
         """This machine's GPUs come first: ROCm's images list every chip in PYTORCH_ROCM_ARCH."""
@@ -170,7 +181,10 @@ class HipToolchain(Toolchain):
             # The lister calls a CPU gfx000.
             if found := re.findall(r"\bgfx[1-9][0-9a-f]{2,3}\b", listing):
                 return [hip_target(arch) for arch in dict.fromkeys(found)]
-        return super().install_targets()
+        # ROCm 6 may refuse gfx950 as an invalid target, and that would fail the whole install.
+        reported = self.compiler_version()
+        is_older = reported and (parse_version(reported[0]) or ()) < (7,)
+        return [each for each in HIP.targets.values() if not (is_older and each.name == "gfx950")]
 
 
 class AscendToolchain(Toolchain):
