@@ -27,15 +27,20 @@ LOGITS = torch.zeros(3, 5)
         ("top_p", "0.9", TypeError),
         ("top_p", torch.ones(2), ValueError),
         ("top_p", torch.ones(3, device="meta"), ValueError),
+        ("top_p", np.ones(3), TypeError),
         ("min_p", -0.1, ValueError),
         ("top_k", -1, ValueError),
         ("top_k", 2.5, TypeError),
         ("top_k", torch.ones(3), TypeError),
+        ("top_k", np.ones(3, int), TypeError),
         ("temperature", -1, ValueError),
         ("temperature", math.inf, ValueError),
         ("temperature", torch.ones(3, 1), ValueError),
         ("indices", torch.zeros(2, 2, dtype=torch.int32), ValueError),
         ("indices", torch.zeros(2), TypeError),
+        ("indices", [0, 1], TypeError),
+        ("generator", 7, TypeError),
+        ("seed", np.arange(3), TypeError),
         ("seed", torch.arange(2), ValueError),
         ("seed", torch.ones(3), TypeError),
         ("seed", 2**64, ValueError),
@@ -44,6 +49,7 @@ LOGITS = torch.zeros(3, 5)
         ("logits", torch.zeros(3, 0), ValueError),
         ("logits", torch.zeros(1, 1).expand(1, 2**31), ValueError),
         ("logits", LOGITS.long(), TypeError),
+        ("logits", LOGITS.numpy(), TypeError),
     ],
 )
 @pytest.mark.parametrize("fallback", [False, True])
@@ -146,6 +152,14 @@ def test_the_fallback_keeps_the_same_promises(plain_torch):
     test_draws.test_a_bad_setting_flags_its_draw(plain_torch, "indices", [-1, 4, 2**40, 3])
     test_draws.test_a_bad_setting_flags_its_draw(plain_torch, "min_p", [math.nan, -1, 2, 1])
     test_draws.test_empty_batches(plain_torch)
+
+
+def test_the_fallback_ignores_torchs_default_type(plain_torch, request):
+    logits = logits_of("flat", 50)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float16)
+    tokens = sampling.sample(logits.expand(2000, -1))
+    assert_drawn_from(tokens, filtered(probabilities(logits)))
 
 
 @pytest.mark.parametrize("target", ["avx2", "generic"])

@@ -1,6 +1,6 @@
 """Turns the arguments that users write into those of the two kernels, and checks them."""
 
-import operator
+from numbers import Real
 from typing import Any, TypeAlias
 
 import torch
@@ -8,13 +8,14 @@ from torch import Generator, Tensor
 
 from kernelgen.genscript.operators.sampling import MAX_VOCABULARY
 from kernelgen.sampling.kernels import kernels_for
-from kernelgen.sampling.seeds import seeds_for
+from kernelgen.sampling.seeds import as_integer, seeds_for
 
 # The tokens, or with `return_valid` the tokens and whether each is a real draw.
 Drawn: TypeAlias = Any
 Threshold: TypeAlias = Tensor | float | None
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_NUMBERS = (float, int, Real)  # `Real` has NumPy's, but is slow to ask
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
@@ -37,6 +38,8 @@ def draw(
     values, rows = _matrix(name, values)
     device, draws = values.device, rows
     if indices is not None:
+        if not isinstance(indices, Tensor):
+            raise TypeError(f"indices must be a tensor, got {type(indices).__name__}")
         if indices.dim() != 1:
             raise ValueError(f"indices must be 1-D, got shape {list(indices.shape)}")
         indices, draws = indices.contiguous(), indices.shape[0]
@@ -70,18 +73,17 @@ def filter_rows(
     mask: bool = False,
     keep_dtype: bool = False,
 ) -> Tensor:
-    dtype = values.dtype
-    values, rows = _matrix(name, values)
-    kernels = kernels_for(values.dtype, values.device)
+    matrix, rows = _matrix(name, values)
+    kernels = kernels_for(matrix.dtype, matrix.device)
     output = (kernels.filter if keep_dtype else kernels.filter_to_fp32)(
-        values,
+        matrix,
         name == "logits",
         *_real("temperature", temperature, rows, 1.0, _LARGEST_FLOAT),
         *_count("top_k", top_k, rows),
         *_real("top_p", top_p, rows, 1.0, 1.0),
         mask,
     )
-    return output.to(dtype) if keep_dtype and dtype is not values.dtype else output
+    return output.to(values.dtype) if keep_dtype and matrix.dtype is not values.dtype else output
 
 
 def is_joint(order: str) -> bool:
@@ -92,6 +94,8 @@ def is_joint(order: str) -> bool:
 
 
 def _matrix(name: str, values: Tensor) -> tuple[Tensor, int]:
+    if not isinstance(values, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(values).__name__}")
     shape = values.shape
     if len(shape) != 2 or not 0 < shape[1] <= MAX_VOCABULARY:
         raise ValueError(
@@ -124,7 +128,7 @@ def _real(
     if isinstance(setting, Tensor):
         is_plain = setting.dtype is torch.float32 and not setting.requires_grad
         return _per_row(name, setting if is_plain else setting.detach().float(), rows), default
-    if not hasattr(type(setting), "__float__"):
+    if not isinstance(setting, _NUMBERS):
         raise TypeError(f"{name} must be a number or a tensor, got {setting!r}")
     if not 0 <= setting <= highest:
         bounds = "from 0 to 1" if highest == 1 else "finite and not negative"
@@ -137,10 +141,7 @@ def _count(name: str, setting: Any, rows: int) -> tuple[Tensor | None, int]:
         return None, 0
     if isinstance(setting, Tensor):
         return _per_row(name, setting, rows), 0
-    if not isinstance(setting, int):
-        if not hasattr(setting, "__index__"):
-            raise TypeError(f"{name} must be an integer or a tensor, got {setting!r}")
-        setting = operator.index(setting)
+    setting = as_integer(name, setting)
     if setting < 0:
         raise ValueError(f"{name} must not be negative (0 keeps every token), got {setting}")
     return None, min(setting, MAX_VOCABULARY)

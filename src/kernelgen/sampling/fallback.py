@@ -85,7 +85,8 @@ def draw(
         key = _mix(key, key.new_full((1,), shared) if own is None else own)
     key = _mix(key, 0 if seed is not None and len(seed) > 1 else positions)
     noise = _mix(key[:, None], torch.arange(size, device=device))
-    waits = -torch.log1p(((noise >> 1) & (2**63 - 1) | 1) * (-(2.0**-63) * (1 - 2.0**-24)))
+    uniform = ((noise >> 1) & (2**63 - 1) | 1).float() * (2.0**-63 * (1 - 2.0**-24))
+    waits = -torch.log1p(-uniform)
 
     # A draw whose row does not exist reads an added one that keeps nothing.
     source = positions if indices is None else indices.long()

@@ -1,6 +1,6 @@
 """Where a call's randomness comes from: the caller's seeds, or else a torch generator."""
 
-import operator
+from numbers import Integral
 
 import torch
 from torch import Generator, Tensor
@@ -25,8 +25,11 @@ def seeds_for(
         )
     if offset is not None:
         raise ValueError("offset needs a seed: without one, the generator keeps the offset")
-    if generator is not None and generator.device.type != device.type:
-        raise ValueError(f"generator must be on {device}, got one on {generator.device}")
+    if generator is not None:
+        if not isinstance(generator, Generator):
+            raise TypeError(f"generator must be a torch.Generator, got {generator!r}")
+        if generator.device.type != device.type:
+            raise ValueError(f"generator must be on {device}, got one on {generator.device}")
     if (
         not is_compiling()
         and device.type == "cuda"
@@ -42,16 +45,21 @@ def seeds_for(
     return torch.randint(2**63 - 1, (1,), device=device, **source), 0, None, 0  # type: ignore[call-overload]
 
 
+def as_integer(name: str, number: object) -> int:
+    if isinstance(number, int):
+        return number
+    if not isinstance(number, Integral):
+        raise TypeError(f"{name} must be an integer or a tensor, got {number!r}")
+    return int(number)
+
+
 def _signed(number: int) -> int:
     return number - 2**64 if number >= 2**63 else number
 
 
 def _given(name: str, number: Tensor | int, draws: int) -> tuple[Tensor | None, int]:
     if not isinstance(number, Tensor):
-        if not isinstance(number, int):
-            if not hasattr(number, "__index__"):
-                raise TypeError(f"{name} must be an integer or a tensor, got {number!r}")
-            number = operator.index(number)
+        number = as_integer(name, number)
         if not -(2**63) <= number < 2**64:
             raise ValueError(f"{name} must fit in 64 bits, got {number}")
         return None, _signed(number)
