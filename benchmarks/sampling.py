@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import (
+    Call,
     default_device,
     describe,
     print_header,
@@ -94,8 +95,10 @@ CASES = [
 ]
 
 
-def make_inputs(kind: str, batch: int, size: int, device: torch.device) -> Iterator[Tensor]:
-    for _ in range(INPUTS):
+def make_inputs(
+    kind: str, batch: int, size: int, device: torch.device, count: int = INPUTS
+) -> Iterator[Tensor]:
+    for _ in range(count):
         logits = torch.randn(batch, size, device=device)
         if "peaked" in kind:
             ranks = torch.randperm(size, device=device) + 1
@@ -155,20 +158,27 @@ def beside_flashinfer(device: torch.device) -> None:
     print(f"\nGeometric mean {speedup(mean)}, lowest {speedup(min(ratios))}")
 
 
-def beside_torch(name: str, inputs: list[Tensor], k: int) -> None:
-    """One row: top-k then top-p from logits. Ours has k and p for each row, as a server would."""
-    (batch, size), device = inputs[0].shape, inputs[0].device
+def contestants(inputs: list[Tensor], k: int) -> list[Call]:
+    """Ours, with k and p for each row as a server has them; torch's `topk`; torch's `sort`."""
+    batch, device = len(inputs[0]), inputs[0].device
     top_k, top_p = torch.full((batch,), k, device=device), torch.full((batch,), P, device=device)
 
     def ours(turn: int) -> Tensor:
-        return sampling.sample(inputs[turn % INPUTS], top_k=top_k, top_p=top_p)
+        return sampling.sample(inputs[turn % len(inputs)], top_k=top_k, top_p=top_p)
 
     drawn = inputs[0].gather(1, ours(0).long()[:, None])
     assert ((inputs[0] > drawn).sum(1) < k).all(), "a token outside the top k was drawn"
     peers = [
-        lambda turn, peer=peer: peer(inputs[turn % INPUTS], k)
+        lambda turn, peer=peer: peer(inputs[turn % len(inputs)], k)
         for peer in (torch_with_topk, torch_with_sort)
     ]
+    return [ours, *peers]
+
+
+def beside_torch(name: str, inputs: list[Tensor], k: int) -> None:
+    """One row: top-k then top-p from logits."""
+    (batch, size), device = inputs[0].shape, inputs[0].device
+    ours, *peers = contestants(inputs, k)
     own, *theirs = time_eager([ours, *peers], device, inputs=1, rounds=3)
     graph = time_graph(ours, device) if device.type == "cuda" else "-"
     gains = " / ".join(speedup(each / own) for each in theirs)

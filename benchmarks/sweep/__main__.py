@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import sweep, timing
 
-FAMILIES = ("embedding",)
+FAMILIES = ("embedding", "sampling")
 TITLES = ("Case", "Interface", "Peer", "Its time", "Ours", "Speed-up")
 
 
