@@ -10,12 +10,14 @@ namespace kernelgen {
 
 template <class T>
 struct Team {
+  static constexpr int kMaxCombs = 8192;
+
   const Row<T> row;
   float top, lowest_top = INFINITY;
   Mass mass;
   bool is_listed = false;
-  int listed = 0;
-  float tops[kMaxTiles];
+  int listed = 0, combs = 0;
+  float tops[kMaxTiles], comb_tops[kMaxCombs];
   Amount amounts[maximum(kMaxTiles, Bins::kMost)];  // of each tile, or each bin
   float values[kListSize];
   int tokens[kListSize];
@@ -30,10 +32,30 @@ struct Team {
       });
       tops[tile] = greatest_lane(highest);
       top = maximum(top, tops[tile]);
-      lowest_top = minimum(lowest_top, tops[tile] > source.nothing ? tops[tile] : INFINITY);
+      note_top(tops[tile]);
     }
     if (lanes_where(~is_good)) top = INFINITY;
     mass = {Weights::under(rule).below(top), row.unit};
+    const int wanted = 2 * rule.top_k;
+    if (wanted > row.tiles && wanted <= minimum(kMaxCombs, row.size / 2)) comb(wanted);
+  }
+
+  // Too few tiles give top-k a poor floor, or none. The tops of combs then stand in for theirs:
+  // a comb is the tokens that are equal modulo the number of combs.
+  void comb(int at_least) {
+    for (combs = 16; combs < at_least;) combs *= 2;
+    std::fill_n(comb_tops, combs, row.nothing);
+    for (int tile = 0; tile < row.tiles; ++tile) {
+      for_each_vector(row, tile, [&](Vector lanes, int token) {
+        const Span span = {token & (combs - 1), kLanes};
+        store(comb_tops, span, maximum(load(comb_tops, span), Floats(lanes)));
+      });
+    }
+    for (int at = 0; at < combs; ++at) note_top(comb_tops[at]);
+  }
+
+  KERNELGEN_INLINE void note_top(float value) {
+    lowest_top = minimum(lowest_top, value > row.nothing ? value : INFINITY);
   }
 
   // Calls `body(value, token)` for a tile's values from `low` to `high`.
@@ -51,7 +73,15 @@ struct Team {
 
   Place locate(int count, Amount target) const {
     Amount before = 0;
-    for (int index = 0; index < count; before += amounts[index++]) {
+    constexpr int kRun = 32;  // most bins are empty, so they are passed a few vectors at a time
+    int index = 0;
+    for (; index + kRun <= count; index += kRun) {
+      Amount after = before;
+      for (int i = 0; i < kRun; ++i) after += amounts[index + i];
+      if (after >= target) break;
+      before = after;
+    }
+    for (; index < count; before += amounts[index++]) {
       if (before + amounts[index] >= target) return {index, before, amounts[index]};
     }
     return {-1};
@@ -66,7 +96,7 @@ struct Team {
       if (bins.holds(rank)) amounts[bins.index_of(rank)] += measure(value);
     };
     if constexpr (kSource == Source::kTops) {
-      std::for_each_n(tops, row.tiles, add);
+      std::for_each_n(combs ? comb_tops : tops, combs ? combs : row.tiles, add);
     } else if constexpr (kSource == Source::kList) {
       std::for_each_n(values, listed, add);
     } else {
@@ -88,9 +118,18 @@ struct Team {
     return is_listed = listed <= kListSize;
   }
 
+  // Floors only rise, so what lies below this one leaves the list.
   template <class Measure>
   float cutoff_in_list(Measure measure, Amount target, float floor) {
-    return narrow<Source::kList>(*this, measure, target, 0, floor);
+    floor = narrow<Source::kList>(*this, measure, target, 0, floor);
+    int kept = 0;
+    for (int at = 0; at < listed; ++at) {
+      values[kept] = values[at];
+      tokens[kept] = tokens[at];
+      kept += values[at] >= floor;
+    }
+    listed = kept;
+    return floor;
   }
 
   Amount mass_in_list(float floor) const {
