@@ -211,3 +211,11 @@ def test_aiter_filters_jointly_and_prefers_tensors(device):
     assert set(both.tolist()) == set(top_p.tolist()) == {0, 1}
     renormalized = sampling.aiter.top_k_renorm_probs(probs, None, 2).cpu()
     torch.testing.assert_close(renormalized[0], filtered(probs[0], top_k=2).float())
+
+
+def test_a_logit_of_zero_is_drawn_though_torch_flushes_subnormals(request):
+    request.addfinalizer(lambda: torch.set_flush_denormal(False))
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this CPU cannot flush them")
+    check_frequencies(torch.tensor([1.0, 0, 0, 0]), {"top_p": 0.9}, 2000, torch.device("cpu"))
+    assert torch.tensor(2.0**-126) / 2 == 0, "the setting must be left as it was"

@@ -1,5 +1,7 @@
 // One thread as the Team of common/sampling/search.h.
 #pragma once
+#include <fenv.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -8,8 +10,19 @@
 
 namespace kernelgen {
 
+// The floor just above zero is subnormal, and torch.set_flush_denormal would make it zero.
+struct KeepSubnormals {
+  femode_t before;
+
+  KeepSubnormals() {
+    fegetmode(&before);
+    fesetmode(FE_DFL_MODE);
+  }
+  ~KeepSubnormals() { fesetmode(&before); }
+};
+
 template <class T>
-struct Team {
+struct Team : KeepSubnormals {
   static constexpr int kMaxCombs = 8192;
 
   const Row<T> row;
