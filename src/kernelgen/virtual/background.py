@@ -4,7 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -46,6 +46,8 @@ class Background(Store):
             1, "kernelgen-store", setattr, (_on_store_thread, "is_set", True)
         )
         self._unwritten: deque[tuple[int, Tensor, Tensor]] = deque()
+        self._in_use = threading.Lock()
+        self._is_stopped = False
         self._puts = 0
         self._writes: deque[Future[None]] = deque(maxlen=_MOST_UNWRITTEN)
         self._prefetches: deque[_Prefetch] = deque(maxlen=_MOST_PREFETCHES)
@@ -59,10 +61,13 @@ class Background(Store):
         earlier_puts = self._puts
 
         def run() -> _Result:
-            while self._unwritten and self._unwritten[0][0] <= earlier_puts:
-                self.store.put(*self._unwritten[0][1:])
-                self._unwritten.popleft()
-            return function(*arguments)
+            with self._in_use:
+                if self._is_stopped:
+                    raise CancelledError
+                while self._unwritten and self._unwritten[0][0] <= earlier_puts:
+                    self.store.put(*self._unwritten[0][1:])
+                    self._unwritten.popleft()
+                return function(*arguments)
 
         return self._thread.submit(run)
 
@@ -140,8 +145,11 @@ class Background(Store):
             self._thread.submit(finish)
             self._thread.shutdown(wait=False)
         else:
-            self._thread.shutdown(cancel_futures=True)
-            finish()
+            # Even inside `threading`, under a lock that joining the thread would wait for.
+            self._is_stopped = True
+            self._thread.shutdown(wait=False, cancel_futures=True)
+            with self._in_use:
+                finish()
 
     def _forget(self, ids: Tensor) -> None:
         for prefetch in self._prefetches:
