@@ -64,7 +64,8 @@ def _x86_target(name: str, features: str) -> Target:
 
 
 def cuda_target(capability: int) -> Target:
-    return Target(f"sm_{capability}", (f"-gencode=arch=compute_{capability},code=sm_{capability}",))
+    arch = "90a" if capability == 90 else capability  # which adds Hopper's warp-group products
+    return Target(f"sm_{capability}", (f"-gencode=arch=compute_{arch},code=sm_{arch}",))
 
 
 def hip_target(arch: str) -> Target:

@@ -10,7 +10,6 @@ mkdir -p "$folder"
 scratch=$(mktemp -d -p "$folder")
 trap 'rm -rf "$scratch"' EXIT
 
-python -m pip install -q ml_dtypes numpy
 if [ ! -d "$triton" ]; then
   python -m pip install -q --no-deps --target "$scratch/triton" triton-ascend==3.6.0.post4 \
     attrs decorator psutil pybind11 pyelftools pyyaml

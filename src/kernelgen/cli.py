@@ -108,7 +108,7 @@ def list_specs(spec_files: tuple[Path, ...]) -> None:
         click.echo(f"  {operator.name}: {operator.doc}")
     click.echo("\nOptimizers")
     for optimizer in Request(spec_files=spec_files).chosen_optimizers():
-        fields = [f"{each.name}={each.default}" for each in optimizer.settings]
+        fields = [f"{each.name}={each.default}" for each in optimizer.hyper_parameters]
         fields += [f"{each.name}={each.value}" for each in optimizer.switches]
         click.echo(f"  {optimizer.name}({', '.join(fields)})")
         for state in optimizer.states:

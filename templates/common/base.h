@@ -28,7 +28,9 @@ KERNELGEN_INLINE To bit_cast(From from) {
 }
 
 KERNELGEN_INLINE float to_float(float value) { return value; }
-KERNELGEN_INLINE float to_float(BFloat16 value) { return bit_cast<float>(uint32_t(value.bits) << 16); }
+KERNELGEN_INLINE float to_float(BFloat16 value) {
+  return bit_cast<float>(uint32_t(value.bits) << 16);
+}
 
 // The bits of the nearest bfloat16. Works on scalars and on vectors.
 template <class Bits, class Real>

@@ -189,11 +189,17 @@ KERNELGEN_INLINE Floats less_equal(Floats a, Floats b) { return truth(a.lanes <=
 KERNELGEN_INLINE Floats equal(Floats a, Floats b) { return truth(a.lanes == b.lanes); }
 KERNELGEN_INLINE Floats not_equal(Floats a, Floats b) { return truth(a.lanes != b.lanes); }
 KERNELGEN_INLINE Floats both(Floats a, Floats b) { return truth((a.lanes != 0) & (b.lanes != 0)); }
-KERNELGEN_INLINE Floats either(Floats a, Floats b) { return truth((a.lanes != 0) | (b.lanes != 0)); }
+KERNELGEN_INLINE Floats either(Floats a, Floats b) {
+  return truth((a.lanes != 0) | (b.lanes != 0));
+}
 KERNELGEN_INLINE Floats negate(Floats a) { return truth(a.lanes == 0); }
 KERNELGEN_INLINE Floats magnitude(Floats a) { return Vector(Bits(a.lanes) & 0x7fffffffu); }
-KERNELGEN_INLINE Floats minimum(Floats a, Floats b) { return b.lanes < a.lanes ? b.lanes : a.lanes; }
-KERNELGEN_INLINE Floats maximum(Floats a, Floats b) { return a.lanes < b.lanes ? b.lanes : a.lanes; }
+KERNELGEN_INLINE Floats minimum(Floats a, Floats b) {
+  return b.lanes < a.lanes ? b.lanes : a.lanes;
+}
+KERNELGEN_INLINE Floats maximum(Floats a, Floats b) {
+  return a.lanes < b.lanes ? b.lanes : a.lanes;
+}
 KERNELGEN_INLINE Floats where(Floats condition, Floats a, Floats b) {
   return condition.lanes != 0 ? a.lanes : b.lanes;
 }

@@ -37,7 +37,8 @@ KERNELGEN_INLINE Floats make_floats(Function lane) {
 template <bool kOnce = false, class T>
 KERNELGEN_INLINE Floats load(const T* row, Span span) {
   if (!span.packed) {
-    return make_floats([&](int i) { return i < span.count ? to_float(row[span.column + i]) : 0.0f; });
+    return make_floats(
+        [&](int i) { return i < span.count ? to_float(row[span.column + i]) : 0.0f; });
   }
   const auto pack = read_pack<kLanes, kOnce>(row + span.column);
   return make_floats([&](int i) { return to_float(pack.elements[i]); });

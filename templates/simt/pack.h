@@ -42,6 +42,8 @@ KERNELGEN_INLINE void write_pack(T* address, Pack<T, kCount> pack) {
   }
 }
 
-inline bool is_aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
+inline bool is_aligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % 16 == 0;
+}
 
 }  // namespace kernelgen

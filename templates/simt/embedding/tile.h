@@ -49,8 +49,8 @@ struct Tile {
   int first_run_start, last_run_end;
 
   // Call a barrier between this and cut(), and another before piece().
-  KERNELGEN_INLINE void read(const int64_t* entries, const int64_t* all_routes, int count, int start,
-                             int size) {
+  KERNELGEN_INLINE void read(const int64_t* entries, const int64_t* all_routes, int count,
+                             int start, int size) {
     const int reach = minimum(size + kPiece, count - start);
 #pragma unroll
     for (int turn = 0; turn < divide_up(kMaxTile + kPiece, kThreads); ++turn) {
