@@ -76,7 +76,7 @@ def our_side(bags: EmbeddingBags, feature: Feature) -> Side:
 
     def look_up(*batch: Any) -> Tensor:
         if batch[3]:  # real sizes seldom repeat, so no plan is reused
-            bags._lookups._variable_batches._plans.clear()
+            bags._lookup._variable_batches._plans.clear()
         output: Tensor = bags(*batch[:3], batch_sizes=batch[3])
         return output
 

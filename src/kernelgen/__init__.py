@@ -28,7 +28,7 @@ _HOMES = {
     "UnsupportedToolchain": "kernelgen.genscript.errors",
     "VirtualTable": "kernelgen.virtual.table",
 }
-_SUBMODULES = ("delta_rule", "fbgemm", "optim", "sampling", "spec")
+_SUBMODULES = ("delta_rule", "fbgemm", "optim", "quantized", "sampling", "spec")
 
 __all__ = [*_HOMES, *_SUBMODULES]
 

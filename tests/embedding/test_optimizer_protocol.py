@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -256,3 +257,51 @@ def test_a_replayed_step_gives_the_bits_of_an_eager_one(hardware, name, options)
         return [*model.bags.weights, *optimizer.table_state(0).values()]
 
     assert all(map(torch.equal, run(True), run(False)))
+
+
+def test_clipping_the_optimizers_parameters_leaves_the_update_alone(model, batch):
+    twin = copy.deepcopy(model)
+    for each, max_norm in ((model, 1e-3), (twin, 1e9)):
+        optimizer = optim.SGD(each.bags, lr=0.5)
+        each(*batch).backward()
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_norm)
+        optimizer.step()
+    assert all(map(torch.equal, snapshot(model), snapshot(twin)))
+
+
+def test_attaching_adds_no_parameter(model):
+    names = [name for name, _ in model.named_parameters()]
+    optim.SGD(model.bags)
+    assert [name for name, _ in model.named_parameters()] == names
+    torch.optim.swa_utils.AveragedModel(model).update_parameters(model)
+
+
+@pytest.mark.parametrize("replace", [False, True])
+def test_every_way_of_changing_a_group_is_seen(model, batch, replace):
+    optimizer, before = optim.SGD(model.bags, lr=0.5), snapshot(model)
+    group = optimizer.param_groups[0]
+    if replace:
+        optimizer.param_groups[0] = {**group, "lr": 0}
+    else:
+        group |= {"lr": 0}
+    model(*batch).backward()
+    optimizer.step()
+    assert all(map(torch.equal, snapshot(model), before))
+
+
+def test_threads_apply_each_batch_once():
+    bags = EmbeddingBags([Table(1, 4)])
+    bags.weights[0].zero_()
+    optimizer = optim.SGD(bags, lr=1, in_backward=True)
+    with ThreadPoolExecutor(2) as threads:
+        batch = torch.tensor([0]), torch.tensor([0, 1])
+        list(threads.map(lambda _: bags(*batch).sum().backward(), range(1000)))
+    assert optimizer.step_count == 1000
+    assert bags.weights[0].unique().tolist() == [-1000]
+
+
+def test_tables_cannot_share_a_parameter():
+    bags = EmbeddingBags([Table(2, 4, "a"), Table(2, 4, "b")])
+    bags.weight.b = bags.weight.a
+    with pytest.raises(ValueError, match="feature_tables"):
+        bags(torch.tensor([0, 1]), torch.tensor([0, 1, 2]))

@@ -1,6 +1,6 @@
 """The embedding module."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import UnionType
 from typing import Any, Self, TypeVar, cast
@@ -17,7 +17,7 @@ from kernelgen.embedding.gradients import Gradients
 from kernelgen.embedding.layout import Layout
 from kernelgen.embedding.lookup import Lookups
 from kernelgen.embedding.parameters import gather_into, storage_for
-from kernelgen.embedding.stand_ins import ZeroGradListener
+from kernelgen.embedding.stand_ins import is_in_zero_grad
 from kernelgen.embedding.table import Table, check_float_type, whole_number
 from kernelgen.embedding.trainer import Trainer, refuse_replication
 from kernelgen.embedding.variable_batch import BatchSizes
@@ -110,12 +110,12 @@ class EmbeddingBags(CachedTables, nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self._lookups.device
+        return self._lookup.device
 
     @property
     def skipped_ids(self) -> int:
         """How many ids `bad_ids="skip"` has left out. Waits for the device."""
-        return self._lookups.monitor.skipped
+        return self._lookup.monitor.skipped
 
     def table_index(self, table: int | str) -> int:
         names = [each.name for each in self.tables] if isinstance(table, str) else None
@@ -167,7 +167,14 @@ class EmbeddingBags(CachedTables, nn.Module):
 
     def check(self) -> None:
         """Wait for the device, and raise if a kernel found a bad id or offset."""
-        self._lookups.check()
+        self._lookup.check()
+
+    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
+        """`zero_grad()` on any parent comes through here, and discards the recorded batches."""
+        trainer = None if is_compiling() else self._trainer
+        if trainer is not None and trainer.batches and is_in_zero_grad():
+            trainer.discard()
+        yield from super().named_modules(*arguments, **options)
 
     def extra_repr(self) -> str:
         return f"{len(self.tables)} tables, pooling={self.pooling!r}"
@@ -182,21 +189,22 @@ class EmbeddingBags(CachedTables, nn.Module):
         leave_trail: bool,
     ) -> tuple[Tensor, Trail | None]:
         """All of a forward pass but autograd. Compiled graphs call this too."""
-        lookups, trainer, reader = self._ready_lookups(), self._trainer, None
-        if trainer is not None:
-            if trains:
-                refuse_replication(self)
-            if trainer.has_hooks and self.training:
-                reader = trainer.before_lookup(trains)
-        return lookups.run(
-            indices.contiguous(),
-            offsets.contiguous(),
-            sample_weights,
-            self.output_dtype,
-            leave_trail,
-            batch_sizes,
-            reader,
-        )
+        with self._lookup.lock:
+            lookups, trainer, reader = self._ready_lookups(), self._trainer, None
+            if trainer is not None:
+                if trains:
+                    refuse_replication(self)
+                if trainer.has_hooks and self.training:
+                    reader = trainer.before_lookup(trains)
+            return lookups.run(
+                indices.contiguous(),
+                offsets.contiguous(),
+                sample_weights,
+                self.output_dtype,
+                leave_trail,
+                batch_sizes,
+                reader,
+            )
 
     def _has_trained_table(self) -> bool:
         if self._trainer is not None:
@@ -212,11 +220,11 @@ class EmbeddingBags(CachedTables, nn.Module):
 
     def _ready_lookups(self) -> Lookups:
         """Raises any fault that has arrived, and takes in a table whose tensor was replaced."""
-        if self._lookups.monitor.mailbox.value:
+        if self._lookup.monitor.mailbox.value:
             self.check()
         if list(map(Tensor.data_ptr, self.weight._parameters.values())) != self._addresses:  # type: ignore[arg-type]
             self._gather()
-        return self._lookups
+        return self._lookup
 
     def _table_parameters(self) -> list[nn.Parameter]:
         return list(self.weight._parameters.values())  # type: ignore[arg-type]
@@ -228,44 +236,42 @@ class EmbeddingBags(CachedTables, nn.Module):
             self._trainer.discard()
         self._trainer = trainer
         trainer.claim(self._table_parameters())
-        self._listen_for_zero_grad(trainer)
 
-    def _listen_for_zero_grad(self, trainer: Trainer) -> None:
-        listener = ZeroGradListener(torch.empty(0, device=self.device), requires_grad=False)
-        listener.notify = trainer.discard
-        self.register_parameter("_zero_grad_listener", listener)
+    def _dense_layout(self, tables: Sequence[Table]) -> Layout:
+        return Layout(tables, self.feature_tables)
 
     @torch.inference_mode(False)
     def _allocate(self, device: torch.device) -> None:
         """Point the parameters, keeping their values, into flat tensors on `device`."""
         residence = self._residence
         if residence is None:
-            layout = Layout(cast(Sequence[Table], self.tables), self.feature_tables)
+            layout = self._dense_layout(cast(Sequence[Table], self.tables))
         else:
             layout = residence.layout_on(device)
         storage = storage_for(layout, self._table_parameters(), device)
-        self._lookups = Lookups(layout, storage, self.pooling, self.bad_ids == "skip")
-        self._gradients = Gradients(self._lookups)
+        self._lookup = Lookups(layout, storage, self.pooling, self.bad_ids == "skip")
+        self._gradients = Gradients(self._lookup)
         self._description = exported.describe(self)
         self._point_parameters()
         if self._trainer is not None:
-            self._trainer.follow(self._lookups)
-            self._listen_for_zero_grad(self._trainer)
+            self._trainer.follow(self._lookup)
         if residence is not None:
             residence.follow()
 
     @torch.inference_mode(False)
     def _gather(self) -> None:
         """Take in replaced tensors. The old ones are not written to: they may be swapped back."""
-        lookups, parameters = self._lookups, self._table_parameters()
+        lookups, parameters = self._lookup, self._table_parameters()
         if self._trainer is not None and not all(isinstance(p, nn.Parameter) for p in parameters):
             raise TypeError("a fused optimizer's tables cannot be replaced by plain tensors")
+        if len(set(map(id, parameters))) < len(parameters):
+            raise ValueError("two tables share a parameter: keep one, and use feature_tables")
         storage = lookups.storage
         storage[:] = storage_for(lookups.layout, parameters, lookups.device, slabs=storage)
         self._point_parameters()
 
     def _point_parameters(self) -> None:
-        gather_into(self._lookups.layout, self._lookups.storage, self.weight._parameters)
+        gather_into(self._lookup.layout, self._lookup.storage, self.weight._parameters)
         if self._residence is not None:
             self._residence.gather()
         self._addresses = [parameter.data_ptr() for parameter in self._table_parameters()]
@@ -278,7 +284,7 @@ class EmbeddingBags(CachedTables, nn.Module):
         moved = [fn(torch.empty(0, dtype=each.dtype, device=self.device)) for each in self.tables]
         tables = [replace(t, dtype=new.dtype) for t, new in zip(self.tables, moved, strict=True)]
         if moved[0].device == self.device and tuple(tables) == self.tables:
-            for flat in self._lookups.storage:
+            for flat in self._lookup.storage:
                 fn(flat)  # it may work in place, as share_memory() does
             self._gather()
             return self
@@ -295,18 +301,14 @@ class EmbeddingBags(CachedTables, nn.Module):
         self._allocate(device)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        self.check()  # the tables are saved by `self.weight`, and the listener is not saved
+        self.check()  # `self.weight` saves the dense tables
         destination.update(self._save_rows(prefix))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         tables = self.weight.named_parameters(f"{prefix}weight", remove_duplicate=False)
         check_shapes({key: tuple(p.shape) for key, p in tables}, state_dict, f"{prefix}weight.")
         self._load_rows(state_dict, prefix, missing_keys=arguments[2])
-        listeners, self._parameters = self._parameters, {}
-        try:
-            super()._load_from_state_dict(state_dict, prefix, *arguments)
-        finally:
-            self._parameters = listeners
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def __copy__(self) -> Self:
         """It shares the parameters, and so their optimizer."""
@@ -317,9 +319,9 @@ class EmbeddingBags(CachedTables, nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the weights, and ordinary gradients."""
         self.check()
-        rebuilt = ("_lookups", "_gradients", "_addresses", "_handle")
+        rebuilt = ("_lookup", "_gradients", "_addresses", "_handle")
         state = {name: value for name, value in vars(self).items() if name not in rebuilt}
-        return state | {"_trainer": None, "_parameters": {}, "_residence": self._rows_to_copy()}
+        return state | {"_trainer": None, "_residence": self._rows_to_copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

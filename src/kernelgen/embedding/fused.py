@@ -119,8 +119,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _update(self) -> None:
         if self.bags._trainer is not self._trainer:
             raise RuntimeError("another optimizer has been attached to these tables since this one")
-        self.bags._ready_lookups()
-        self._trainer.update()
+        if list(map(id, self.param_groups)) != list(map(id, self._trainer.groups)):  # replaced
+            self._configure(self.rule, self._checked_groups(self.rule, self.param_groups))
+        with self.bags._lookup.lock:
+            self.bags._ready_lookups()
+            self._trainer.update()
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

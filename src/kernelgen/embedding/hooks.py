@@ -21,7 +21,7 @@ class Hooks:
         self, lookups: Lookups, rule: Optimizer, trained: Collection[int], states: States
     ) -> None:
         layout, device = lookups.layout, lookups.device
-        self._lookups, self._states = lookups, states
+        self._lookup, self._states = lookups, states
         self._tables = [group.table_records(trained, device) for group in layout.groups]
         self._first_rows = torch.tensor(
             [layout.locate(i)[1].first_row if i in trained else -1 for i in range(len(layout))],
@@ -41,7 +41,7 @@ class Hooks:
 
     def sweep(self, stochastic: bool) -> None:
         """The kernel does nothing to a table whose sweep is not due, or already made."""
-        lookups, states = self._lookups, self._states
+        lookups, states = self._lookup, self._states
         for index, kernel in enumerate(self._sweeps):
             if lookups.layout.groups[index].holds_slabs:  # they hold only some of their rows
                 continue
@@ -61,7 +61,7 @@ class Hooks:
     def read_scales(
         self, segments: Sequence[Tensor], indices: Tensor, offsets: Tensor, batch: int
     ) -> Tensor:
-        scales = torch.ones(indices.numel(), dtype=torch.float32, device=self._lookups.device)
+        scales = torch.ones(indices.numel(), dtype=torch.float32, device=self._lookup.device)
         for index, kernel in enumerate(self._readers):
             kernel(
                 segments[index],

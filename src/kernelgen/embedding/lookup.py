@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from threading import RLock
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ class Lookups:
         self.skip_bad_ids = skip_bad_ids
         self.device = storage[0].device
         self.monitor = FaultMonitor(self.device)
+        self.lock = RLock()  # threads share the fault record, and the batches that wait
         self.calls = 0
         self.rejected: list[range] = []  # the latest calls that were made while a fault was held
         self._features = len(layout.feature_tables)

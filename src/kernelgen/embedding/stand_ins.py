@@ -1,6 +1,7 @@
-"""Fused tables have no `.grad`. These parameters answer for them to torch's own utilities."""
+"""Fused tables have no `.grad`. This is how `GradScaler` and `zero_grad()` still reach them."""
 
 import sys
+import traceback
 from collections.abc import Callable
 
 import torch
@@ -19,6 +20,9 @@ class Carrier(nn.Parameter):
 
     @property
     def grad(self) -> Tensor | None:
+        # To anyone else, such as gradient clipping, the factor would pass for a gradient of 1.
+        if not isinstance(sys._getframe(1).f_locals.get("self"), torch.amp.GradScaler):
+            return None
         if self.factor is None and (gradients := self.gradients()):
             extremes = [end for each in gradients if each.numel() for end in each.aminmax()]
             one = torch.ones(1, dtype=torch.float32, device=gradients[0].device)
@@ -30,20 +34,10 @@ class Carrier(nn.Parameter):
         self.factor = factor
 
 
-class ZeroGradListener(nn.Parameter):
-    """An empty parameter of the module, by which `zero_grad()` on any parent reaches the optimizer.
+def is_in_zero_grad() -> bool:
+    """`Module.zero_grad` has no hook, and skips parameters that have no `.grad`.
 
-    `Module.zero_grad` has no hook: it only reads each parameter's `grad`. So does a dense
-    optimizer's, which must not discard our batches, and only the caller tells the two apart.
+    A stand-in parameter would not do: a dense optimizer's `zero_grad()` would clear it too.
     """
-
-    notify: Callable[[], None]
-
-    @property
-    def grad(self) -> None:
-        if sys._getframe(1).f_code is nn.Module.zero_grad.__code__:
-            self.notify()
-
-    @grad.setter
-    def grad(self, _: Tensor | None) -> None:
-        pass
+    frames = traceback.walk_stack(sys._getframe(1))
+    return any(frame.f_code is nn.Module.zero_grad.__code__ for frame, _ in frames)

@@ -161,7 +161,7 @@ def table_gradients(
 
 @table_gradients.register_fake  # type: ignore[untyped-decorator]
 def _(gradient: Tensor, trail: list[Tensor], handle: int, wanted: list[int]) -> list[Tensor]:
-    tables = [_modules[handle]._lookups.layout.tables[index] for index in wanted]
+    tables = [_modules[handle]._lookup.layout.tables[index] for index in wanted]
     return [gradient.new_empty((each.rows, each.dim), dtype=each.dtype) for each in tables]
 
 

@@ -103,14 +103,15 @@ class Trainer:
 
     def record(self, batch: Batch) -> None:
         """Called by backward."""
-        if self.batches:
-            self._check_room(batch)
-        self.batches.append(batch)
-        self.carrier.factor = None
-        if self.in_backward:
-            if self.lookups.monitor.mailbox.value:
-                self.lookups.check()
-            self.update()
+        with self.lookups.lock:
+            if self.batches:
+                self._check_room(batch)
+            self.batches.append(batch)
+            self.carrier.factor = None
+            if self.in_backward:
+                if self.lookups.monitor.mailbox.value:
+                    self.lookups.check()
+                self.update()
 
     def offer(self, batch: Batch) -> None:
         """Called by a compiled backward, which runs whole whatever autograd was asked for.

@@ -6,12 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kernelgen.embedding import exported
 from kernelgen.embedding.bags import EmbeddingBags
-from kernelgen.embedding.gradients import Gradients
 from kernelgen.embedding.layout import Layout
-from kernelgen.embedding.lookup import Lookups
-from kernelgen.embedding.parameters import storage_for
 from kernelgen.embedding.table import Table
 
 
@@ -31,19 +27,8 @@ class PackedBags(EmbeddingBags):
         for weights in self.weights:
             weights.zero_()
 
-    @torch.inference_mode(False)
-    def _allocate(self, device: torch.device) -> None:
-        if self._residence is not None:
-            return super()._allocate(device)
-        tables = [table for table in self.tables if isinstance(table, Table)]
-        layout = packed_layout(tables, self.feature_tables)
-        storage = storage_for(layout, self._table_parameters(), device)
-        self._lookups = Lookups(layout, storage, self.pooling, self.bad_ids == "skip")
-        self._gradients = Gradients(self._lookups)
-        self._description = exported.describe(self)
-        self._point_parameters()
-        if self._trainer is not None:
-            self._trainer.follow(self._lookups)
+    def _dense_layout(self, tables: Sequence[Table]) -> Layout:
+        return packed_layout(tables, self.feature_tables)
 
 
 def flat_view(parts: Sequence[Tensor]) -> Tensor | None:

@@ -67,14 +67,12 @@ class QuantizedEmbeddingBags(nn.Module):
             raise ValueError(f"row_alignment must be at least 1, got {row_alignment}")
         self._places = lay_out(self.tables, self.formats, row_alignment)
         storage = Storage.of_zeros(self._places, torch.empty(0, device=device).device)
-        self._lookups = Lookups(
-            self._places, storage, self._checked(remappings or {}), self.options
-        )
+        self._lookup = Lookups(self._places, storage, self._checked(remappings or {}), self.options)
 
     @property
     def padded_weights(self) -> list[Tensor]:
         """A writable view of each table's bytes, a row for each row."""
-        return [place.rows(self._lookups.storage) for place in self._places]
+        return [place.rows(self._lookup.storage) for place in self._places]
 
     @property
     def weights(self) -> list[Tensor]:
@@ -84,22 +82,22 @@ class QuantizedEmbeddingBags(nn.Module):
 
     @property
     def remappings(self) -> dict[str, Tensor]:
-        pairs = zip(self._names, self._lookups.remappings, strict=True)
+        pairs = zip(self._names, self._lookup.remappings, strict=True)
         return {name: remapping for name, remapping in pairs if remapping is not None}
 
     @property
     def nbytes(self) -> int:
         """The memory that rows and remappings take."""
-        return sum(each.nbytes for each in (*self._lookups.storage, *self.remappings.values()))
+        return sum(each.nbytes for each in (*self._lookup.storage, *self.remappings.values()))
 
     @property
     def device(self) -> torch.device:
-        return self._lookups.device
+        return self._lookup.device
 
     @property
     def skipped_ids(self) -> int:
         """How many ids `bad_ids="skip"` has left out. Waits for the device."""
-        return self._lookups.monitor.skipped
+        return self._lookup.monitor.skipped
 
     def table_index(self, table: int | str) -> int:
         if isinstance(table, str):
@@ -118,7 +116,7 @@ class QuantizedEmbeddingBags(nn.Module):
             raise TypeError(f"indices and offsets must be tensors, got {kinds}")
         if per_sample_weights is not None:
             per_sample_weights = per_sample_weights.detach().float().contiguous()
-        lookups = self._lookups
+        lookups = self._lookup
         output = lookups.run(indices.contiguous(), offsets.contiguous(), per_sample_weights)
         if not is_compiling() and lookups.monitor.mailbox.value:
             lookups.check()
@@ -126,7 +124,7 @@ class QuantizedEmbeddingBags(nn.Module):
 
     def check(self) -> None:
         """Wait for the device, and raise if a kernel found a bad id or offset."""
-        self._lookups.check()
+        self._lookup.check()
 
     def dequantize(self, table: int | str) -> Tensor:
         """The fp32 values of a table's stored rows."""
@@ -135,7 +133,7 @@ class QuantizedEmbeddingBags(nn.Module):
 
     def set_remappings(self, remappings: Mapping[Any, Tensor]) -> None:
         """Replace every table's remapping. A table that is left out has none."""
-        self._rebuild(self._lookups.storage, self._checked(remappings))
+        self._rebuild(self._lookup.storage, self._checked(remappings))
 
     def extra_repr(self) -> str:
         formats = ", ".join(dict.fromkeys(each.name for each in self.formats))
@@ -178,11 +176,11 @@ class QuantizedEmbeddingBags(nn.Module):
 
     def _rebuild(self, storage: Storage, remappings: Sequence[Tensor | None]) -> None:
         self.check()
-        self._lookups = Lookups(self._places, storage, remappings, self.options)
+        self._lookup = Lookups(self._places, storage, remappings, self.options)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serves `.to()` and its kin. A change of dtype leaves bytes as they are."""
-        (old, host), remappings = self._lookups.storage, self._lookups.remappings
+        (old, host), remappings = self._lookup.storage, self._lookup.remappings
         if (new := fn(old)) is not old:
             if new.is_meta != old.is_meta:
                 host = torch.empty_like(host, device="meta" if new.is_meta else "cpu")
@@ -228,18 +226,18 @@ class QuantizedEmbeddingBags(nn.Module):
             device = next(iter(found.values())).device
             self._rebuild(Storage.of_zeros(self._places, device), remappings)
         elif loaded:
-            self._rebuild(self._lookups.storage, remappings)
+            self._rebuild(self._lookup.storage, remappings)
         for key, rows in self._rows_by_key(prefix).items():
             rows.copy_(found.get(key, rows))
 
     def __getstate__(self) -> dict[str, Any]:
         self.check()
-        return vars(self) | {"_lookups": (self._lookups.storage, self._lookups.remappings)}
+        return vars(self) | {"_lookup": (self._lookup.storage, self._lookup.remappings)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        storage, remappings = state["_lookups"]
+        storage, remappings = state["_lookup"]
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._lookups = Lookups(self._places, storage, remappings, self.options)
+        self._lookup = Lookups(self._places, storage, remappings, self.options)
 
 
 def dense_table(table: Any) -> Table:

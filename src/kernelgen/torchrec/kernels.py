@@ -22,13 +22,6 @@ class FusedTables(
     A module that fails them gets no variable batch sizes, and drifts from its replicas.
     """
 
-    def named_children(self) -> Iterator[Any]:
-        """TorchRec searches these for any `_lookups`, and would take ours for its own."""
-        return iter(())
-
-    def children(self) -> Iterator[Any]:
-        return iter([self.bags])
-
 
 class DenseTables(
     fbgemm.DenseTableBatchedEmbeddingBagsCodegen, original.DenseTableBatchedEmbeddingBagsCodegen

@@ -68,7 +68,7 @@ class Residence:
                 host.convert(table)
 
     def layout_on(self, device: torch.device) -> Layout:
-        old = getattr(self.bags, "_lookups", None)
+        old = getattr(self.bags, "_lookup", None)
         if old is not None:
             self.pinning.settle(self._recorded(), old.calls + 1)
         for rows in self.tables.values():
@@ -83,10 +83,10 @@ class Residence:
     def follow(self) -> None:
         """After the module has laid its tables out anew."""
         bags = self.bags
-        bags._gradients = gradients = CachedGradients(bags._lookups)
+        bags._gradients = gradients = CachedGradients(bags._lookup)
         gradients.residence = self
-        bags._lookups.calls = self.pinning.pins.stamp  # stamps must never go back
-        self.pinning.forget(bags._lookups.calls + 1)
+        bags._lookup.calls = self.pinning.pins.stamp  # stamps must never go back
+        self.pinning.forget(bags._lookup.calls + 1)
         self.guesses = bags.device.type == "cuda" and bags.bad_ids != "skip"  # or it counts twice
         if bags.device.type != "meta":
             if self.trainer is not None and not hasattr(self, "resolver"):
@@ -150,7 +150,7 @@ class Residence:
         result = self.bags._look_up(*batch) if self.guesses and not self._missed else None
         self._missed = self.resolver.complete(found)
         if result is None or self._missed:
-            self.bags._lookups.calls = stamp - 1
+            self.bags._lookup.calls = stamp - 1
             result = self.bags._look_up(*batch)
         output, trail = result
         if trail is None:
@@ -182,7 +182,7 @@ class Residence:
         """Unpin the batches that are done with, and bring each cache back within its limit."""
         if self._may_exceed_limits and not self.is_closed:
             pins = self.pinning.pins
-            self.pinning.settle(self._recorded(), self.bags._lookups.calls + 1)
+            self.pinning.settle(self._recorded(), self.bags._lookup.calls + 1)
             for rows in self.tables.values():
                 if rows.cache.is_oversized:
                     rows.trim()
@@ -213,7 +213,7 @@ class Residence:
         return Layout(tables, self.bags.feature_tables)
 
     def _resize(self, index: int, capacity: int) -> None:
-        lookups = self.bags._lookups
+        lookups = self.bags._lookup
         if lookups.device.type == "meta":
             raise RuntimeError("tables on the meta device take no rows; call to_empty() first")
         old = lookups.layout
@@ -230,7 +230,7 @@ class Residence:
 
     @housekeeping
     def _lend(self) -> None:
-        lookups = self.bags._lookups
+        lookups = self.bags._lookup
         if lookups.device.type != "meta":
             self._is_moving = True
             placement.lend(self.tables, lookups, self.trainer)
