@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from torch._dynamo.testing import EagerAndRecordGraphs
 
 from kernelgen import BackendType, EmbeddingBags, HostTable, Table, VirtualTable, optim, spec
 from kernelgen.genscript.optimizers import BUILT_IN
@@ -210,11 +211,14 @@ def test_variable_batch_sizes(device):
 
 def test_under_torch_compile(hardware):
     bags, optimizer = trained([VirtualTable(8, "t", cache_rows=9)], device=hardware)
-    compiled = torch.compile(lambda *batch: bags(*batch) + 1, backend="aot_eager")
+    backend = EagerAndRecordGraphs()
+    compiled = torch.compile(lambda *batch: bags(*batch) + 1, backend=backend)
     for step in range(3):
         output = compiled(*batch_for(bags, step))
         output.backward(gradient_for(output, step))
         optimizer.step()
+    nodes = [node for module in backend.graphs for node in module.graph.nodes]
+    assert {node.name for node in nodes if node.op.startswith("call")} == {"add"}  # no cache work
     assert_same(contents(bags), expected_after(range(3), device=hardware))
 
 

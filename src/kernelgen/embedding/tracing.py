@@ -36,8 +36,9 @@ def forward(
     batch_sizes: BatchSizes | None,
 ) -> Tensor:
     """What is traced in place of the eager forward pass."""
+    exports = torch.compiler._is_exporting_flag  # torch 2.11's is_exporting() is true of any trace
     if bags._residence is not None:  # the host serves their misses
-        if torch.compiler.is_exporting():
+        if exports:
             raise RuntimeError("a module with virtual or host tables cannot be exported")
         return _eagerly(bags, indices, offsets, sample_weights, batch_sizes=batch_sizes)
     indices, offsets, dtype = indices.contiguous(), offsets.contiguous(), bags.output_dtype
@@ -51,7 +52,7 @@ def forward(
         shape = [(offsets.numel() - 1) // len(widths), sum(widths)]
     batch = indices, offsets, sample_weights, sizes
     output: Tensor
-    if torch.compiler._is_exporting_flag:  # in torch 2.11, is_exporting() is true of any tracing
+    if exports:
         output = embedding_bags(bags._table_parameters(), *batch, bags._description, shape, dtype)
         return output
 
