@@ -43,6 +43,9 @@ def flat_view(parts: Sequence[Tensor]) -> Tensor | None:
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
-    """A flat view if there is one, or else a copy."""
-    view = flat_view(parts)
-    return torch.cat([part.flatten() for part in parts]) if view is None else view
+    """A flat view if there is one, or else a copy, which is on the host if any part is."""
+    if (view := flat_view(parts)) is not None:
+        return view
+    if any(part.is_cpu for part in parts):
+        parts = [part.cpu() for part in parts]
+    return torch.cat([part.flatten() for part in parts])
