@@ -211,7 +211,12 @@ def test_quantized_tables(hardware, seed):
     ]
     inputs += [torch.randn(len(inputs[0]), device=hardware)] * (pooling == "SUM")
     output, expected = ours(*inputs), theirs(*inputs)
-    torch.testing.assert_close(output, expected, rtol=1e-5, atol=1e-6 * float(expected.abs().max()))
+    precision = 1e-6 if hardware.type == "cpu" else 1e-3  # on a GPU, FBGEMM decodes in fp16
+    tables = dims[:1] if pooling == "NONE" else dims
+    for found, wanted in zip(output.split(tables, 1), expected.split(tables, 1), strict=True):
+        torch.testing.assert_close(
+            found, wanted, rtol=1e-5, atol=precision * float(wanted.abs().max())
+        )
 
 
 @pytest.mark.parametrize("name", [name for name in fbgemm.__all__ if hasattr(real, name)])
