@@ -47,6 +47,9 @@ def zeros(*shape, dtype=torch.float32):
         ({"A_log": zeros(4)}, ValueError, "A_log needs use_gate_in_kernel"),
         ({"use_gate_in_kernel": True}, ValueError, "use_gate_in_kernel needs A_log"),
         ({"allow_neg_eigval": True}, ValueError, "allow_neg_eigval needs"),
+        ({"q": None}, TypeError, "q must be a tensor, got NoneType"),
+        ({"beta": 1.0}, TypeError, "beta must be a tensor, got float"),
+        ({"scale": zeros().requires_grad_()}, TypeError, "scale .* has no gradient"),
         ({"use_l2norm": True}, TypeError, "use_l2norm"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
@@ -73,3 +76,13 @@ def test_an_option_that_is_not_implemented_is_refused(rule, name):
 def test_a_chunk_size_that_is_not_offered_is_refused():
     with pytest.raises(ValueError, match="chunk_size must be one of"):
         chunk_gated_delta_rule(**make_inputs("cpu", [2]), chunk_size=48)
+
+
+def test_offsets_on_the_host_alone_are_not_taken_for_one_sequence():
+    inputs = make_inputs("cpu", [2, 3])
+    offsets = inputs.pop("cu_seqlens")
+    with pytest.raises(ValueError, match="cu_seqlens_cpu is only a copy"):
+        chunk_gated_delta_rule(**inputs, cu_seqlens_cpu=offsets)
+    k, v = inputs["k"], inputs["v"]
+    with pytest.raises(ValueError, match="cu_seqlens_cpu is only a copy"):
+        delta_rule.chunk_gated_delta_rule_fwd_h(k, zeros(1, 5, 4, 48), v, cu_seqlens_cpu=offsets)

@@ -66,6 +66,41 @@ def test_a_bad_index_touches_no_state(device, index):
     assert torch.equal(pool, before)
 
 
+@pytest.mark.parametrize(
+    "bad", [{"state_indices": [0, 9, 2]}, {"cu_seqlens": [0, 2, 1, 3]}], ids=["slot", "offset"]
+)
+def test_on_a_cpu_a_call_that_fails_updates_no_other_sequence(bad):
+    inputs, pool = step_inputs("cpu", [1, 1, 1])
+    before = pool.clone()
+    inputs |= {name: torch.tensor(values) for name, values in bad.items()}
+    with pytest.raises((IndexError, ValueError), match=next(iter(bad))):
+        update(**inputs, state_pool=pool)
+    assert torch.equal(pool, before)
+
+
+def test_backward_notices_that_its_initial_state_was_updated():
+    inputs, pool = step_inputs("cpu", [1])
+    output, _ = recurrent(
+        **inputs | {"q": inputs["q"].clone().requires_grad_()}, initial_state=pool
+    )
+    update(**inputs, state_pool=pool)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+@torch.inference_mode()
+def test_a_pool_made_for_inference():
+    inputs, pool = step_inputs("cpu", [1])
+    expected = token_loop(**inputs, initial_state=pool.clone())
+    assert_close((update(**inputs, state_pool=pool), pool), expected, torch.float32)
+
+
+def test_a_pool_whose_slots_share_memory_is_refused():
+    inputs, pool = step_inputs("cpu", [1, 1])
+    with pytest.raises(ValueError, match="state_pool is expanded"):
+        update(**inputs, state_pool=pool[:1].expand_as(pool))
+
+
 def test_a_pool_of_another_type_is_refused(hardware):
     inputs, pool = step_inputs(hardware, [1])
     with pytest.raises(TypeError, match=r"state_pool must be torch\.float32"):

@@ -5,10 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import increment_version
 
 from kernelgen.delta_rule.backward import gradients
 from kernelgen.delta_rule.kernels import kernel_for, untraced, wants_gradient
-from kernelgen.delta_rule.options import Options, default_scale
+from kernelgen.delta_rule.options import (
+    Options,
+    check_pool,
+    check_scale,
+    check_tensors,
+    default_scale,
+)
 from kernelgen.delta_rule.shortcuts import Result, Shortcut, memo_for
 from kernelgen.genscript.operators.delta_rule import Chunked, Recurrent
 from kernelgen.runtime.devices import backend_for
@@ -20,6 +27,7 @@ NAMES = (
     *("q", "k", "v", "g", "beta", "A_log", "dt_bias", "cu_seqlens", "initial_state"),
     *("state_pool", "state_indices"),
 )
+_POOL = NAMES.index("state_pool")
 
 
 def run(form: Form, options: Options, keep_state: bool, tensors: Tensors) -> Result:
@@ -27,9 +35,13 @@ def run(form: Form, options: Options, keep_state: bool, tensors: Tensors) -> Res
 
 
 def _run_eagerly(form: Form, options: Options, keep_state: bool, tensors: Tensors) -> Result:
+    is_in_place = len(tensors) == len(NAMES)
     if not wants_gradient(tensors):
-        return _launch(form, options, keep_state, tensors)
-    if len(tensors) == len(NAMES):
+        results = _launch(form, options, keep_state, tensors)
+        if is_in_place:  # so that a backward pass that saved these states refuses to run
+            increment_version(tensors[_POOL])
+        return results
+    if is_in_place:
         raise RuntimeError("an update in place has no gradient: call it under torch.no_grad()")
     apply: Any = _Rule.apply
     result: Result = apply(form, options, keep_state, *tensors)
@@ -43,10 +55,14 @@ def _launch(form: Form, options: Options, keep_state: bool, tensors: Tensors) ->
 
     given = dict(zip(NAMES, tensors, strict=False))
     scale, normalize, beta_limit, v_first = options
+    check_tensors(**given)
+    check_scale(scale)
+    if "state_pool" in given:
+        check_pool(given["state_pool"])
     v, cu_seqlens = given["v"], given["cu_seqlens"]
     kernel = kernel_for(form, given["k"], v, cu_seqlens, v_first)
     kernel.raise_pending()
-    if given.get("state_pool") is not None and given["state_indices"] is None:
+    if "state_pool" in given and given["state_indices"] is None:
         sequences = len(v) if cu_seqlens is None else len(cu_seqlens) - 1
         if (slots := len(given["state_pool"])) < sequences:
             raise ValueError(f"state_pool has {slots} slots for {sequences} sequences")

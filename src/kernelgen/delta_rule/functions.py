@@ -3,7 +3,13 @@
 from torch import Tensor
 
 from kernelgen.delta_rule.dispatch import run
-from kernelgen.delta_rule.options import beta_limit, check_chunk_size, check_gates, refuse
+from kernelgen.delta_rule.options import (
+    beta_limit,
+    check_chunk_size,
+    check_gates,
+    check_host_offsets,
+    refuse,
+)
 from kernelgen.delta_rule.shortcuts import Result
 from kernelgen.genscript.operators.delta_rule import Chunked, Recurrent
 
@@ -41,6 +47,7 @@ def chunk_gated_delta_rule(
     """
     refuse(cp_context=cp_context, head_first=head_first or None)
     check_chunk_size(chunk_size)
+    check_host_offsets(cu_seqlens, cu_seqlens_cpu)
     check_gates(g, beta, A_log, dt_bias, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
     limit = beta_limit(use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = (scale, use_qk_l2norm_in_kernel, limit, state_v_first or transpose_state_layout)
@@ -109,7 +116,5 @@ def fused_recurrent_gated_delta_rule_update(
     check_gates(g, beta, A_log, dt_bias, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
     limit = beta_limit(use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = (scale, use_qk_l2norm_in_kernel, limit, state_v_first)
-    if state_pool is None:
-        raise TypeError("state_pool must be a tensor, got None")
     tensors = (q, k, v, g, beta, A_log, dt_bias, cu_seqlens, None, state_pool, state_indices)
     return run(Recurrent, options, False, tensors)[0]

@@ -81,8 +81,6 @@ def kernel_for(
             f"the {value_shape[2]} heads of {name} must be a multiple of the {key_heads} of k"
         )
     if cu_seqlens is not None:
-        if not isinstance(cu_seqlens, Tensor):
-            raise TypeError(f"cu_seqlens must be a tensor, got {type(cu_seqlens).__name__}")
         if batch != 1:
             raise ValueError(f"cu_seqlens needs a batch of 1 that holds all tokens, got {batch}")
         if cu_seqlens.numel() < 2:

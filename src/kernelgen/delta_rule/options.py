@@ -8,6 +8,8 @@ from kernelgen.genscript.operators.delta_rule import CHUNK_SIZES
 # whether states are [V, K]. A plain tuple, because it is made and hashed on every call.
 Options = tuple[float | None, bool, float, bool]
 
+_REQUIRED = ("q", "k", "v", "w", "u", "state_pool")
+
 
 def check_gates(
     g: Tensor | None,
@@ -36,6 +38,27 @@ def refuse(**options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise NotImplementedError(f"{name} is not implemented")
+
+
+def check_tensors(**given: object) -> None:
+    for name, value in given.items():
+        if not isinstance(value, Tensor) and (value is not None or name in _REQUIRED):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def check_host_offsets(cu_seqlens: Tensor | None, cu_seqlens_cpu: Tensor | None) -> None:
+    if cu_seqlens is None and cu_seqlens_cpu is not None:
+        raise ValueError("cu_seqlens_cpu is only a copy of cu_seqlens, which must be given too")
+
+
+def check_pool(pool: Tensor) -> None:
+    if any(size > 1 and not step for size, step in zip(pool.shape, pool.stride(), strict=True)):
+        raise ValueError("state_pool is expanded, so its states share memory: clone it")
+
+
+def check_scale(scale: object) -> None:
+    if isinstance(scale, Tensor) and (scale.numel() != 1 or scale.requires_grad):
+        raise TypeError("scale must be one number, and has no gradient: to learn it, multiply q")
 
 
 def check_chunk_size(chunk_size: int) -> None:

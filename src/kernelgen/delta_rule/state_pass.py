@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernelgen.delta_rule.kernels import kernel_for, untraced, wants_gradient
 from kernelgen.delta_rule.offsets import lengths_of
-from kernelgen.delta_rule.options import check_chunk_size, refuse
+from kernelgen.delta_rule.options import check_chunk_size, check_host_offsets, check_tensors, refuse
 from kernelgen.genscript.operators.delta_rule import CHUNK_SIZES, StatePass
 
 _FORMS = {size: partial(StatePass, chunk_size=size) for size in CHUNK_SIZES}
@@ -39,6 +39,9 @@ def chunk_gated_delta_rule_fwd_h(
     """
     refuse(gk=gk)
     check_chunk_size(chunk_size)
+    check_tensors(k=k, w=w, u=u, g=g, initial_state=initial_state)
+    check_tensors(cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu)
+    check_host_offsets(cu_seqlens, cu_seqlens_cpu)
     if untraced(wants_gradient)((k, w, u, g, initial_state)):
         raise RuntimeError("the state pass has no gradient: call it under torch.no_grad()")
     kernel = kernel_for(_FORMS[chunk_size], k, u, cu_seqlens, state_v_first, "u")
