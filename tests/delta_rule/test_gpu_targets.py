@@ -6,12 +6,14 @@ import subprocess
 import pytest
 
 from kernelgen.build.toolchains import TOOLCHAINS
+from kernelgen.delta_rule import fused_recurrent_gated_delta_rule_update as update
 from kernelgen.genscript.backends import CUDA, HIP, Target
 from kernelgen.genscript.dtypes import BF16
 from kernelgen.genscript.operators.delta_rule import Chunked
 from kernelgen.genscript.output import write_files
 from kernelgen.genscript.render import render_variant
-from tests.ascend import toolkit
+from tests.ascend import interpreter, lowering, simulated, toolkit
+from tests.delta_rule.oracle import make_inputs, slice_from_nan
 from tests.processes import run_python
 
 TRITON = toolkit.TRITON.with_name("triton-3.6.0")
@@ -45,3 +47,15 @@ def test_the_hopper_kernel_keeps_its_products_in_the_background(tmp_path):
     assert result.returncode == 0, result.stderr
     assert "for 'sm_90a'" in result.stderr
     assert "serialized" not in result.stderr
+
+
+@pytest.mark.parametrize("has_gaps", [False, True])
+def test_an_update_in_place_fits_an_ascend_buffer(has_gaps):
+    """Other tests lower a kernel only for its first launch, which has no pool."""
+    with simulated.interpreted() as device:
+        inputs = make_inputs(device, [1], heads=(1, 1))
+        pool = inputs.pop("initial_state")
+        update(**inputs, state_pool=slice_from_nan(pool, 1) if has_gaps else pool)
+        (launch,) = (each for each in interpreter.launches if each.kernel == "run_tokens")
+    for chip in lowering.CHIPS:
+        assert "run_tokens" in lowering.lower(launch, chip)
