@@ -314,7 +314,8 @@ def fill_the_disk_while_training(folder):
     with pytest.raises(StoreError, match="No space"):
         bags.close()
     (folder / "ballast").unlink()
-    assert_reopens_at(30, [table])
+    bags.close()
+    assert_reopens_at(40, [table])
 
 
 def test_a_full_disk(tmp_path):
@@ -332,6 +333,35 @@ def test_a_full_disk(tmp_path):
     command = [*private, f'{mount} && exec "$1" -c "$2" "$0"', tmp_path, sys.executable, program]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("tier", [SSD, BackendType.DRAM_SSD])
+def test_closing_on_a_full_disk_can_be_tried_again(places, monkeypatch, tier):
+    bags, _ = trained([places.table(tier)], range(10))
+    full = shutil.disk_usage(ROOT)._replace(free=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda path: full)
+        with pytest.raises(StoreError, match="No space"):
+            bags.close()
+    bags.close()
+    assert_reopens_at(10, [places.table(tier)])
+
+
+def test_closing_commits_a_step_count_that_was_only_set(places):
+    trained([places.table(SSD)], range(2))[0].close()
+    bags, optimizer = trained([places.table(SSD)])
+    optimizer.step_count = 50
+    bags.close()
+    assert trained([places.table(SSD)])[1].step_count == 50
+
+
+def test_only_a_tables_own_commits_are_cleared_away(places):
+    table = places.table(SSD)
+    trained([table], range(2))[0].close()
+    (first,) = table.path.glob("commit-*")
+    backup = shutil.copytree(first, first.with_suffix(".backup"))
+    trained([table], range(2, 4))[0].close()
+    assert backup.is_dir() and not first.exists()
 
 
 def test_rows_whose_write_back_fails_are_kept_until_it_works(places):
@@ -398,6 +428,17 @@ def test_a_full_server_loses_nothing(server):
     train(bags, optimizer, range(optimizer.step_count, 20))
     bags.close()
     assert_reopens_at(20, [on_server(server)])
+
+
+def test_closing_on_a_full_server_can_be_tried_again(server):
+    bags, _ = trained([on_server(server)], range(10))
+    with server.client() as client:
+        client.config_set("maxmemory", 1)
+        with pytest.raises(StoreError, match="maxmemory"):
+            bags.close()
+        client.config_set("maxmemory", 0)
+    bags.close()
+    assert_reopens_at(10, [on_server(server)])
 
 
 def test_rows_missing_from_the_server_are_noticed(server):

@@ -8,6 +8,7 @@ work/           the live database; it starts as hard links to the last commit
 
 import fcntl
 import os
+import re
 import shutil
 import zlib
 from dataclasses import replace
@@ -16,6 +17,7 @@ from pathlib import Path
 from kernelgen.virtual.manifest import Manifest, StoreError, StoreInUse
 
 _MANIFEST, _PREPARED, _UNFINISHED = "manifest.json", "prepared.json", "unfinished.json"
+_CHECKPOINT = re.compile(r"commit-[0-9a-f]{16}(\.tmp)?")  # RocksDB adds the suffix as it writes one
 
 
 class Folder:
@@ -89,8 +91,9 @@ class Folder:
         self.remove_other_commits(manifest)
 
     def remove_other_commits(self, manifest: Manifest) -> None:
-        for folder in set(self.path.glob("commit-*")) - {self.checkpoint_of(manifest)}:
-            shutil.rmtree(folder, ignore_errors=True)
+        for folder in set(self.path.iterdir()) - {self.checkpoint_of(manifest)}:
+            if _CHECKPOINT.fullmatch(folder.name):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _write(self, name: str, manifest: Manifest) -> None:
         unfinished = self.path / _UNFINISHED

@@ -14,6 +14,10 @@ class StoreError(OSError):
     """A virtual table's store cannot be opened, read or written. Its last commit is unharmed."""
 
 
+class StoreFull(StoreError):
+    """There is no room. Nothing is lost, and the same call works once there is."""
+
+
 class StoreInUse(StoreError):
     """Another table or process has it open."""
 

@@ -11,6 +11,7 @@ from kernelgen.embedding.variable_batch import BatchSizes
 from kernelgen.virtual import snapshots, state_dicts
 from kernelgen.virtual.cached import Statistics
 from kernelgen.virtual.guards import housekeeping
+from kernelgen.virtual.manifest import StoreFull
 from kernelgen.virtual.records import Field
 from kernelgen.virtual.residence import Residence
 from kernelgen.virtual.rows import VirtualRows
@@ -68,19 +69,21 @@ class CachedTables:
         residence.committer.commit()
 
     def close(self, commit: bool = True) -> None:
-        """Commit the tables that have a path or url, then release all, even if that failed."""
+        """Commit the tables that have a path or url, then release all.
+
+        If the commit finds no room, all stay open. After any other failure they are released.
+        """
         residence = self._residence
         if residence is None or residence.is_closed:
             return self.check()
         try:
-            if commit and residence.committer.has_changes:
-                if residence.trainer is not None:
-                    residence.trainer.store_progress()
-                residence.committer.commit()
-        finally:
-            residence.is_closed = True
-            for rows in residence.tables.values():
-                rows.close()
+            if commit:
+                residence.commit_changes()
+        except BaseException as error:
+            if not isinstance(error, StoreFull):
+                residence.close()
+            raise
+        residence.close()
         self.check()  # last, so that a bad id does not cost the steps before it
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:

@@ -192,6 +192,17 @@ class Residence:
         for rows in () if self.is_closed else self.host.values():
             rows.expose()
 
+    def commit_changes(self) -> None:
+        if self.committer.tables and self.trainer is not None and self.device.type != "meta":
+            self.trainer.store_progress()
+        if self.committer.has_changes:
+            self.committer.commit()
+
+    def close(self) -> None:
+        self.is_closed = True
+        for rows in self.tables.values():
+            rows.close()
+
     def _begin(
         self, offsets: Tensor, batch_sizes: BatchSizes | None
     ) -> tuple[Sequence[int] | int, int]:

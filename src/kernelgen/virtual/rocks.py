@@ -1,6 +1,5 @@
 """Rows in an embedded RocksDB. A commit is a checkpoint, so there is no write-ahead log."""
 
-import errno
 import os
 import shutil
 from collections import deque
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from kernelgen.virtual.encoding import decode_ids, decode_records, encode_ids, encode_records
 from kernelgen.virtual.folder import Folder
-from kernelgen.virtual.manifest import Manifest, StoreError
+from kernelgen.virtual.manifest import Manifest, StoreError, StoreFull
 from kernelgen.virtual.store import DurableStore, import_extra
 from kernelgen.virtual.tensors import pieces
 
@@ -152,10 +151,9 @@ class RocksStore(DurableStore):
     def _check_room(self, more_rows: int) -> None:
         """Once RocksDB itself has met a full disk, it takes no more writes until it is reopened."""
         rows = more_rows + self._total("num-entries-active-mem-table", "num-entries-imm-mem-tables")
-        if shutil.disk_usage(self._folder.work).free < rows * (self.layout.bytes + 64) + (
-            256 << 10
-        ):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        needed = rows * (self.layout.bytes + 64) + (256 << 10)
+        if shutil.disk_usage(self._folder.work).free < needed:
+            raise StoreFull(f"cannot write {self.place}: No space left on device")
 
     def publish(self) -> None:
         assert self.prepared is not None

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from kernelgen.virtual.encoding import decode_ids, decode_records, encode_ids, encode_records
-from kernelgen.virtual.manifest import Manifest, StoreError, StoreInUse
+from kernelgen.virtual.manifest import Manifest, StoreError, StoreFull, StoreInUse
 from kernelgen.virtual.store import FIRST_ID, DurableStore, import_extra
 from kernelgen.virtual.tensors import distinct, pieces
 
@@ -156,7 +156,7 @@ class ServerStore(DurableStore):
                 self._pipeline([("MULTI",), manifest, cleanup, ("EXEC",)])
             except StoreError as error:  # a later write would become part of this commit
                 self._failure = f"{error} (reopen it to get the last commit)"
-                raise
+                raise StoreError(self._failure) from error
             self.committed, self.prepared = self.prepared, None
         self._persist()
 
@@ -236,7 +236,8 @@ class ServerStore(DurableStore):
         self._failure = None
         for reply in replies:
             if isinstance(reply, Exception):
-                raise StoreError(f"the server refused a command for {self.place}: {reply}")
+                kind = StoreFull if "maxmemory" in str(reply) else StoreError
+                raise kind(f"the server refused a command for {self.place}: {reply}")
         return replies
 
     def _reply(self) -> Any:

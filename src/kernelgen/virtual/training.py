@@ -124,7 +124,9 @@ class CachedTrainer(Trainer):
         (step, seed), swept = self.states.clock.tolist(), self.states.swept.tolist()
         for index, rows in self.residence.virtual.items():
             wide = {name: view.item() for name, view in self.states.by_table[index].items()}
-            rows.progress = {"step": step, "seed": seed, "swept": swept[index], "states": wide}
+            progress = {"step": step, "seed": seed, "swept": swept[index], "states": wide}
+            rows.has_changed |= rows.progress not in (None, progress)
+            rows.progress = progress
 
     def resume(self, tables: Mapping[int, VirtualRows]) -> None:
         found = {index: rows.progress for index, rows in tables.items() if rows.progress}
