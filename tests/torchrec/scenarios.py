@@ -2,6 +2,7 @@
 
 import copy
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from torchrec.distributed.model_parallel import DMPCollection
 from torchrec.distributed.types import ShardingPlan
 
 import kernelgen.torchrec as ours
-from kernelgen import EmbeddingBags, VirtualTable, fbgemm, optim, spec
+from kernelgen import EmbeddingBags, HostTable, VirtualTable, fbgemm, optim, spec
 
 CPU, RATE, EPS, DIM = torch.device("cpu"), 0.1, 1e-3, 12
 ROWS = {"a": 11, "b": 7, "c": 1}  # the last leaves a rank of a row-wise sharding no rows
@@ -218,6 +219,24 @@ def is_found_by_the_sync_of_replicas():
     (module,) = ours.local_modules(sharded)
     found, own = context.weights_by_dtype[torch.float32], module.split_embedding_weights()
     assert [each.data_ptr() for each in found] == [each.data_ptr() for each in own]
+
+
+def saves_and_loads_cached_optimizer_state():
+    """TorchRec caches tables only on a GPU, so the CPU's are made to look like those."""
+
+    def cached(rows, dim, *rest):
+        return HostTable(rows, dim, *rest, cache_rows=rows)
+
+    with mock.patch("kernelgen.fbgemm.placement.Table", cached):
+        sharded, reference, optimizer = pair("SUM", ["table"] * 3)
+    assert all(module.bags.statistics() for module in ours.local_modules(sharded))
+    train(sharded, reference, optimizer, range(2))
+    saved = copy.deepcopy([sharded.fused_optimizer.state_dict(), optimizer.state_dict()])
+    train(sharded, reference, optimizer, [2])
+    sharded.fused_optimizer.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    train(sharded, reference, optimizer, [3])
+    assert_same_weights(sharded, reference)
 
 
 def everything_in(sharded):

@@ -32,6 +32,7 @@ def test_a_rank_with_no_ids(tmp_path, pooling):
         scenarios.runs_a_users_optimizer,
         scenarios.replicates_small_tables,
         scenarios.takes_variable_batch_sizes,
+        scenarios.saves_and_loads_cached_optimizer_state,
         scenarios.is_found_by_the_sync_of_replicas,
     ],
 )

@@ -11,7 +11,19 @@ from kernelgen.fbgemm.packed import flat_view
 from kernelgen.torchrec.hooks import find, rebound
 
 _Slice = find("composable.table_batched_embedding_slice:TableBatchedEmbeddingSlice")
-_FusedOptimizer = find("batched_embedding_kernel:EmbeddingFusedOptimizer")
+
+
+class _FusedOptimizer(find("batched_embedding_kernel:EmbeddingFusedOptimizer")):  # type: ignore[misc]
+    """TorchRec keeps its views of the state, and flushes a cache only for the weights."""
+
+    @property
+    def state(self) -> Any:
+        self._emb_module.flush()
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, views: Any) -> None:
+        vars(self)["state"] = views
 
 
 class FusedTables(
@@ -54,10 +66,12 @@ def _kernel(name: str, is_fused: bool) -> type:
         constructor = rebound(base.__init__, DenseTableBatchedEmbeddingBagsCodegen=DenseTables)
         return type(name, (base,), {"__init__": constructor})
     find(f"batched_embedding_kernel:{name}.named_parameters_by_table")
-    members = {
-        "__init__": rebound(base.__init__, SplitTableBatchedEmbeddingBagsCodegen=FusedTables),
-        "named_parameters_by_table": _parameters_by_table,
-    }
+    constructor = rebound(
+        base.__init__,
+        SplitTableBatchedEmbeddingBagsCodegen=FusedTables,
+        EmbeddingFusedOptimizer=_FusedOptimizer,
+    )
+    members = {"__init__": constructor, "named_parameters_by_table": _parameters_by_table}
     return type(name, (base,), members)
 
 
