@@ -49,7 +49,8 @@ def test_batch_recorded_before_a_bad_one_is_kept(bags):
     expected[1] -= 1
     bags(*tensors(bags, [1], [0, 1, 1])).sum().backward()
     with pytest.raises(IndexError):
-        train(bags, optimizer, *tensors(bags, [2, 99], [0, 1, 2]))
+        bags(*tensors(bags, [2, 99], [0, 1, 2])).sum().backward()
+        bags.check()  # a step launched before the error arrives would be dropped whole
     optimizer.step()
     assert torch.equal(bags.weights[0], expected)
 
