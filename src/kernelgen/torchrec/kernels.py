@@ -19,11 +19,11 @@ class _FusedOptimizer(find("batched_embedding_kernel:EmbeddingFusedOptimizer")):
     @property
     def state(self) -> Any:
         self._emb_module.flush()
-        return vars(self)["state"]
+        return self.__dict__["state"]
 
     @state.setter
     def state(self, views: Any) -> None:
-        vars(self)["state"] = views
+        self.__dict__["state"] = views
 
 
 class FusedTables(
