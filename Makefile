@@ -37,5 +37,7 @@ $(VENV)/example: $(VENV)/dev
 	touch $@
 
 $(VENV)/bench: $(VENV)/dev
-	$(BIN)/pip install -q --no-deps fbgemm-gpu-cpu==1.8.0
+	$(BIN)/pip install -q matplotlib
+	$(BIN)/pip install -q --no-deps $$($(BIN)/python -c \
+	  'import torch; print("fbgemm-gpu" if torch.cuda.is_available() else "fbgemm-gpu-cpu")')==1.8.0
 	touch $@
