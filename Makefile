@@ -28,7 +28,7 @@ clean:
 $(VENV)/dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q $(TORCH)
-	$(BIN)/pip install -v -e '.[dev]' 2>&1 | grep -E '^ *(\[[0-9]+/|skipping|loaded|Success)|[Ee]rror'
+	$(BIN)/pip install -v -e '.[dev,ssd,ps]' 2>&1 | grep -E '^ *(\[[0-9]+/|skipping|loaded|Success)|[Ee]rror'
 	$(BIN)/kernelgen --version
 	touch $@
 

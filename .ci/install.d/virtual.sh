@@ -2,7 +2,6 @@
 # The tests of virtual tables start a real redis-server on loopback.
 set -euo pipefail
 
-python -m pip install --quiet numpy 'redis[hiredis]>=5' 'rocksdict>=0.3.29'
 if ! command -v redis-server >/dev/null; then
     sudo=$([ "$(id -u)" = 0 ] || echo sudo)
     $sudo apt-get update -qq
