@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from types import UnionType
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +15,15 @@ from kernelgen.embedding.checkpoint import check_shapes
 from kernelgen.embedding.gradients import Gradients
 from kernelgen.embedding.layout import Layout
 from kernelgen.embedding.lookup import Lookups
+from kernelgen.embedding.options import index_of, named_tables, one_of
 from kernelgen.embedding.parameters import gather_into, storage_for
 from kernelgen.embedding.stand_ins import is_in_zero_grad
-from kernelgen.embedding.table import Table, check_float_type, whole_number
+from kernelgen.embedding.table import Table, check_float_type
 from kernelgen.embedding.trainer import Trainer, refuse_replication
 from kernelgen.embedding.variable_batch import BatchSizes
 from kernelgen.virtual.module import CachedTables, Weights
 from kernelgen.virtual.residence import Residence
 from kernelgen.virtual.table import HostTable, VirtualTable
-
-_Table = TypeVar("_Table", bound=Table | VirtualTable)
 
 
 class EmbeddingBags(CachedTables, nn.Module):
@@ -53,9 +51,9 @@ class EmbeddingBags(CachedTables, nn.Module):
         sparse: bool = False,
     ) -> None:
         super().__init__()
-        self.tables = _named(tables, Table | VirtualTable)
-        self.pooling = _choice("pooling", pooling, ("sum", "mean", "max", "none"))
-        self.bad_ids = _choice("bad_ids", bad_ids, ("raise", "skip"))
+        self.tables = named_tables(tables, Table | VirtualTable)
+        self.pooling = one_of("pooling", pooling, ("sum", "mean", "max", "none"))
+        self.bad_ids = one_of("bad_ids", bad_ids, ("raise", "skip"))
         check_float_type("output_dtype", output_dtype)
         self.output_dtype = output_dtype
         self.sparse = sparse
@@ -118,12 +116,7 @@ class EmbeddingBags(CachedTables, nn.Module):
         return self._lookup.monitor.skipped
 
     def table_index(self, table: int | str) -> int:
-        names = [each.name for each in self.tables] if isinstance(table, str) else None
-        if names is not None and table in names:
-            return names.index(table)
-        if names is None and 0 <= whole_number("a table's index", table) < len(self.tables):
-            return int(table)
-        raise ValueError(f"there is no table {table!r} among {[each.name for each in self.tables]}")
+        return index_of(table, self.tables)
 
     def forward(
         self,
@@ -350,24 +343,3 @@ def _after_loading(bags: EmbeddingBags, _: object) -> None:
 def _apply(function: type[torch.autograd.Function], *arguments: object) -> Tensor:
     output: Tensor = function.apply(*arguments)  # type: ignore[no-untyped-call]
     return output
-
-
-def _choice(name: str, value: object, choices: tuple[str, ...]) -> str:
-    chosen = str(value).strip().lower()
-    if chosen not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
-    return chosen
-
-
-def _named(tables: Sequence[_Table], kinds: type | UnionType = Table) -> tuple[_Table, ...]:
-    if isinstance(tables, Table | VirtualTable) or not (tables := list(tables)):
-        raise ValueError("tables must be a list of at least one Table")
-    named: dict[str, _Table] = {}
-    for index, table in enumerate(tables):
-        if not isinstance(table, kinds):
-            raise TypeError(f"tables[{index}] must be a Table, got {type(table).__name__}")
-        name = table.name or f"table{index}"
-        if name in named:
-            raise ValueError(f"two tables are named {name!r}")
-        named[name] = replace(table, name=name)
-    return tuple(named.values())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from kernelgen.embedding.bags import _choice, _named
+from kernelgen.embedding.options import index_of, named_tables, one_of
 from kernelgen.embedding.table import Table, check_float_type, whole_number
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.quantized import MAX_STORED_ROWS
@@ -50,16 +50,16 @@ class QuantizedEmbeddingBags(nn.Module):
         count_padding: bool = False,
     ) -> None:
         super().__init__()
-        self.tables = tuple(map(dense_table, _named(tables)))
+        self.tables = tuple(map(dense_table, named_tables(tables)))
         self._names = [str(table.name) for table in self.tables]
         self.formats = self._formats_from(formats)
         check_float_type("output_dtype", output_dtype)
         features = range(len(self.tables)) if feature_tables is None else feature_tables
         self.options = Options(
             tuple(map(self.table_index, features)),
-            _choice("pooling", pooling, ("sum", "mean", "none")),
+            one_of("pooling", pooling, ("sum", "mean", "none")),
             output_dtype,
-            _choice("bad_ids", bad_ids, ("raise", "skip")) == "skip",
+            one_of("bad_ids", bad_ids, ("raise", "skip")) == "skip",
             count_padding,
         )
         self._check_tables()
@@ -100,12 +100,7 @@ class QuantizedEmbeddingBags(nn.Module):
         return self._lookup.monitor.skipped
 
     def table_index(self, table: int | str) -> int:
-        if isinstance(table, str):
-            if table in self._names:
-                return self._names.index(table)
-        elif 0 <= whole_number("a table's index", table) < len(self.tables):
-            return int(table)
-        raise ValueError(f"there is no table {table!r} among {self._names}")
+        return index_of(table, self.tables)
 
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None

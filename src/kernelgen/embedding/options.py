@@ -1,0 +1,41 @@
+"""Reads the arguments that the training and the quantized module have in common."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from types import UnionType
+from typing import TypeVar
+
+from kernelgen.embedding.table import Table, whole_number
+from kernelgen.virtual.table import VirtualTable
+
+_Table = TypeVar("_Table", bound=Table | VirtualTable)
+
+
+def one_of(name: str, value: object, choices: tuple[str, ...]) -> str:
+    chosen = str(value).strip().lower()
+    if chosen not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return chosen
+
+
+def named_tables(tables: Sequence[_Table], kinds: type | UnionType = Table) -> tuple[_Table, ...]:
+    if isinstance(tables, Table | VirtualTable) or not (tables := list(tables)):
+        raise ValueError("tables must be a list of at least one Table")
+    named: dict[str, _Table] = {}
+    for index, table in enumerate(tables):
+        if not isinstance(table, kinds):
+            raise TypeError(f"tables[{index}] must be a Table, got {type(table).__name__}")
+        name = table.name or f"table{index}"
+        if name in named:
+            raise ValueError(f"two tables are named {name!r}")
+        named[name] = replace(table, name=name)
+    return tuple(named.values())
+
+
+def index_of(table: int | str, tables: Sequence[Table | VirtualTable]) -> int:
+    if not isinstance(table, str) and 0 <= whole_number("a table's index", table) < len(tables):
+        return int(table)
+    names = [each.name for each in tables]
+    if isinstance(table, str) and table in names:
+        return names.index(table)
+    raise ValueError(f"there is no table {table!r} among {names}")
