@@ -25,7 +25,7 @@ class Kind(Enum):
 
 
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
-_LOGIC = ("both", "either", "negate")
+LOGIC = ("both", "either", "negate")
 _KEEP_INTEGERS = (
     *("add", "subtract", "multiply", "floor_divide", "remainder", "negative"),
     *("abs", "minimum", "maximum"),
@@ -197,7 +197,7 @@ def _common_kind(values: list[Value]) -> Kind:
 def apply(op: str, *operands: Operand) -> Value:
     """The node for `op`, with its operands converted to the kinds that it works on."""
     values = [lift(operand) for operand in operands]
-    if op in _LOGIC and any(value.kind is Kind.INT for value in values):
+    if op in LOGIC and any(value.kind is Kind.INT for value in values):
         raise SpecError("&, | and ~ combine comparisons, not an integer's bits. Use %, // or != 0")
     rank = max(value.rank for value in values)
     if rank is Rank.ELEMENT:
@@ -205,7 +205,7 @@ def apply(op: str, *operands: Operand) -> Value:
     elif op == "where":
         result = _common_kind(values[1:])
         kinds = [Kind.BOOL, result, result]
-    elif op in _LOGIC:
+    elif op in LOGIC:
         kinds, result = [Kind.BOOL] * len(values), Kind.BOOL
     elif op in COMPARISONS:
         kinds, result = [_common_kind(values)] * 2, Kind.BOOL

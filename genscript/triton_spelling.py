@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kernelgen.genscript.expressions import COMPARISONS, Kind, Rank, Value
+from kernelgen.genscript.expressions import COMPARISONS, LOGIC, Kind, Rank, Value
 from kernelgen.genscript.program import Method, Stage
 from kernelgen.genscript.spelling import ATOM, Language, Speller
 
@@ -50,8 +50,6 @@ TRITON = Language(
     booleans=("False", "True"),
 )
 
-_LOGIC = ("both", "either", "negate")
-
 
 @dataclass(frozen=True)
 class TritonSpeller(Speller):
@@ -89,7 +87,7 @@ class TritonSpeller(Speller):
         has_floats = any(each.kind is Kind.FLOAT for each in (value, *value.operands))
         if in_uniform_code and has_floats and value.op != "setting":
             return self._on_pairs(value), ATOM
-        if value.rank is Rank.ELEMENT and value.op in (*COMPARISONS, *_LOGIC, "where"):
+        if value.rank is Rank.ELEMENT and value.op in (*COMPARISONS, *LOGIC, "where"):
             return self._on_truth_as_floats(value), ATOM
         return super()._expand(value, in_uniform_code)
 
@@ -108,7 +106,7 @@ class TritonSpeller(Speller):
         form = self.language.formats[value.op]
         if value.op == "where":
             return form.format(f"{operands[0]} != 0", *operands[1:])
-        if value.op in _LOGIC:
+        if value.op in LOGIC:
             operands = [f"({text} != 0)" for text in operands]
         return self.language.formats["to_float"].format(form.format(*operands))
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import ClassVar
 
 from kernelgen.genscript.arguments import Entry, Record
@@ -35,6 +36,11 @@ class Variant(ABC):
     def origin(self) -> str:
         """The spec to edit, for the banner."""
         return f"{type(self).__module__}.{type(self).__qualname__}"
+
+    @property
+    def spec_file(self) -> Path | None:
+        """Where its spec is written, if that can be a user's file."""
+        return None
 
     def source_template(self, backend: Backend) -> str:
         """A `.py.j2` template renders Triton kernels; any other is compiled into a library."""

@@ -7,9 +7,11 @@ output. When ids are scaled, it is instead the id's position, and `routes[positi
 `winners` holds the position that won each output element. Absent ids get `absent_key`.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from pathlib import Path
 from typing import ClassVar
 
 from kernelgen.genscript import spec
@@ -169,6 +171,11 @@ class Traced(Variant):
             if state != declared:
                 parts.append(f"{identifier(state.name)}_{self.dtype_of(state)}")
         return "_".join(parts)
+
+    @property
+    def spec_file(self) -> Path | None:
+        file = getattr(sys.modules.get(self.optimizer.rule.__module__), "__file__", None)
+        return Path(file) if file else None
 
     @property
     def origin(self) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kernelgen.delta_rule.kernels import Kernel
 from kernelgen.genscript.arguments import Entry
+from kernelgen.runtime.loader import torch_dtype
 
 Result = tuple[Tensor, Tensor | None]
 
@@ -61,7 +62,7 @@ def _pack(entry: Entry, arguments: dict[str, Any]) -> bytes:
     for name, (tensor, axis) in entry.sizes.items():
         known[name] = 0 if known[tensor.name] is None else known[tensor.name].shape[axis]
     for tensor in entry.inputs:
-        types = [getattr(torch, each.torch_name) for each in tensor.dtypes]
+        types = list(map(torch_dtype, tensor.dtypes))
         given = known[tensor.name]
         known[f"{tensor.name}_type"] = 0 if given is None else types.index(given.dtype)
     return struct.pack(entry.format, *(eval(field.value, known) for field in entry.fields))

@@ -42,7 +42,7 @@ class Library:
         self.source = Path(binding_file).with_name(source_name)
         self.spec_hash = spec_hash
         self.struct_sizes: dict[str, int] = {}
-        # For each entry and device, a function of the struct's fields.
+        # For each entry and device, a function of the packed struct.
         self.launchers: dict[str, dict[torch.device, Callable[..., None]]] = {}
 
     def path(self, device: torch.device) -> Path:

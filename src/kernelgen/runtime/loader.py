@@ -1,9 +1,7 @@
 """Gives the binding of any variant: the installed one, or one rendered into the cache."""
 
-import sys
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -12,7 +10,6 @@ from kernelgen.build.cache import cached_sources
 from kernelgen.build.package import GENERATED
 from kernelgen.genscript.backends import Backend
 from kernelgen.genscript.dtypes import DType
-from kernelgen.genscript.operators.embedding import Traced
 from kernelgen.genscript.output import stale_files
 from kernelgen.genscript.render import render_variant
 from kernelgen.genscript.variant import Variant
@@ -29,7 +26,8 @@ def load(variant: Variant, device: torch.device) -> ModuleType:
 @cache
 def _load(variant: Variant, backend: Backend) -> ModuleType:
     binding = f"{backend.name}/{variant.operator}/{variant.name}.py"
-    project = _project_folder(variant)
+    # A project ships the build of its own specs as `generated`, beside the file that has them.
+    project = variant.spec_file.with_name("generated") if variant.spec_file else None
     shipped = project if project and (project / binding).exists() else GENERATED
     require(backend.name, variant.operator, shipped / binding)
     # Rendering again, in memory, means that an edited spec or template never meets an old library.
@@ -39,14 +37,6 @@ def _load(variant: Variant, backend: Backend) -> ModuleType:
     if shipped is project:
         return import_file(shipped / binding)
     return import_module(f"kernelgen.generated.{binding[:-3].replace('/', '.')}")
-
-
-def _project_folder(variant: Variant) -> Path | None:
-    """A project ships the build of its own specs as `generated`, beside the file that has them."""
-    if not isinstance(variant, Traced):
-        return None
-    file = getattr(sys.modules.get(variant.optimizer.rule.__module__), "__file__", None)
-    return Path(file).with_name("generated") if file else None
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
