@@ -3,7 +3,7 @@
 from enum import Enum, auto
 
 from kernelgen.genscript import spec
-from kernelgen.genscript.expressions import Operand
+from kernelgen.genscript.rules.expressions import Operand
 from kernelgen.genscript.spec import Clipped, PerElement, PerRow, PerTable, Value
 
 

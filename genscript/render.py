@@ -7,14 +7,14 @@ from pathlib import Path
 
 import jinja2
 
-from kernelgen.genscript import spelling
+from kernelgen.genscript.ascend.chips import LaunchTarget
+from kernelgen.genscript.ascend.pipeline import Kernel, Pipeline
 from kernelgen.genscript.backends import ASCEND, Backend
-from kernelgen.genscript.chips import LaunchTarget
 from kernelgen.genscript.errors import TemplateError
 from kernelgen.genscript.faults import FAULT
 from kernelgen.genscript.output import BANNER_START, Files, included_headers
-from kernelgen.genscript.pipeline import Kernel, Pipeline
-from kernelgen.genscript.triton_spelling import TritonSpeller
+from kernelgen.genscript.rules import spell
+from kernelgen.genscript.rules.spell_triton import TritonSpeller
 from kernelgen.genscript.variant import Operator, Variant
 
 TEMPLATES = Path(__file__).parent.parent / "templates"
@@ -29,9 +29,9 @@ def _environment(folder: Path) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(spelling=spelling, fault=FAULT)
+    environment.globals.update(spelling=spell, fault=FAULT)
     environment.globals.update(Kernel=Kernel, Pipeline=Pipeline, TritonSpeller=TritonSpeller)
-    environment.filters["member"] = spelling.member
+    environment.filters["member"] = spell.member
     environment.filters["repr"] = repr
     return environment
 

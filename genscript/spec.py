@@ -8,10 +8,18 @@ new weights. docs/own-optimizer.md describes the optional hooks.
 import sys
 from typing import Any, TypeVar
 
-from kernelgen.genscript import expressions
 from kernelgen.genscript.errors import SpecError
-from kernelgen.genscript.expressions import STEP, WIDTH, Operand, Value, apply, lift, reduce_row
-from kernelgen.genscript.optimizer import (
+from kernelgen.genscript.rules import expressions
+from kernelgen.genscript.rules.expressions import (
+    STEP,
+    WIDTH,
+    Operand,
+    Value,
+    apply,
+    lift,
+    reduce_row,
+)
+from kernelgen.genscript.rules.model import (
     Limited,
     Optimizer,
     PerElement,

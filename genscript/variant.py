@@ -11,7 +11,7 @@ from typing import ClassVar
 from kernelgen.genscript.arguments import Entry, Record
 from kernelgen.genscript.backends import BACKENDS, Backend
 from kernelgen.genscript.dtypes import FLOATS, DType
-from kernelgen.genscript.optimizer import Optimizer
+from kernelgen.genscript.rules.model import Optimizer
 from kernelgen.genscript.versions import Requirement
 
 

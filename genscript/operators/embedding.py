@@ -19,8 +19,8 @@ from kernelgen.genscript import spec
 from kernelgen.genscript.arguments import Access, Argument, Entry, Record, Scalar, Tensor
 from kernelgen.genscript.dtypes import BOOL, FP32, FP64, INDICES, INT32, INT64, DType
 from kernelgen.genscript.faults import FAULT_ARGUMENT
-from kernelgen.genscript.optimizer import Optimizer, State, identifier
-from kernelgen.genscript.program import Program, compile_program, kernels_of
+from kernelgen.genscript.rules.model import Optimizer, State, identifier
+from kernelgen.genscript.rules.schedule import Program, compile_program, kernels_of
 from kernelgen.genscript.variant import Operator, Selection, Variant
 
 MAX_KEYS = 2**32 - 1

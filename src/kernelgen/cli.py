@@ -13,8 +13,8 @@ from kernelgen.build import GENERATED, package
 from kernelgen.build.cache import cache_folder
 from kernelgen.build.request import Request, folded
 from kernelgen.build.toolchains import TOOLCHAINS
+from kernelgen.genscript.ascend.chips import MODES
 from kernelgen.genscript.backends import BACKENDS
-from kernelgen.genscript.chips import MODES
 from kernelgen.genscript.dtypes import FLOATS
 from kernelgen.genscript.errors import KernelgenError
 from kernelgen.genscript.operators import find_operator, operator_names

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from kernelgen import cli
 from kernelgen.build.ascend import compile_ahead
 from kernelgen.build.request import Request
+from kernelgen.genscript.ascend.chips import LaunchTarget
 from kernelgen.genscript.backends import ASCEND
-from kernelgen.genscript.chips import LaunchTarget
 from kernelgen.genscript.dtypes import FP16
 from kernelgen.genscript.operators.embedding import Lookup, SampleGradient
 from kernelgen.genscript.output import write_files

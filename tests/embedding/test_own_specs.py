@@ -16,7 +16,7 @@ from kernelgen import EmbeddingBags, Table, optim, spec
 from kernelgen.genscript import spec as spec_language
 from kernelgen.genscript.dtypes import FP32
 from kernelgen.genscript.operators.embedding import Update
-from kernelgen.genscript.program import compile_program
+from kernelgen.genscript.rules.schedule import compile_program
 from tests.embedding import oracle
 from tests.processes import ROOT, run_python
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from kernelgen.build.compile import Progress
-from kernelgen.genscript.chips import LaunchTarget
+from kernelgen.genscript.ascend.chips import LaunchTarget
+from kernelgen.genscript.ascend.pipeline import tile_shape
 from kernelgen.genscript.errors import BuildError
-from kernelgen.genscript.pipeline import tile_shape
 from kernelgen.genscript.render import pipeline_of
 from kernelgen.genscript.variant import Variant
 

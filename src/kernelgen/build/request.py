@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.genscript import spec
+from kernelgen.genscript.ascend.chips import LaunchTarget
 from kernelgen.genscript.backends import (
     ASCEND,
     BACKENDS,
@@ -20,12 +21,11 @@ from kernelgen.genscript.backends import (
     cuda_target,
     hip_target,
 )
-from kernelgen.genscript.chips import LaunchTarget
 from kernelgen.genscript.dtypes import FLOATS, DType
 from kernelgen.genscript.errors import KernelgenError, SpecError
 from kernelgen.genscript.operators import find_operator, operator_names
-from kernelgen.genscript.optimizer import Optimizer, with_distinct_names
 from kernelgen.genscript.optimizers import BUILT_IN
+from kernelgen.genscript.rules.model import Optimizer, with_distinct_names
 from kernelgen.genscript.variant import Operator, Selection, Variant
 
 

@@ -15,7 +15,7 @@ from kernelgen.embedding.settings import ParamGroup
 from kernelgen.embedding.table import whole_number
 from kernelgen.embedding.trainer import Trainer
 from kernelgen.genscript import spec
-from kernelgen.genscript.optimizer import Optimizer
+from kernelgen.genscript.rules.model import Optimizer
 
 
 class FusedOptimizer(torch.optim.Optimizer):

@@ -9,8 +9,8 @@ from kernelgen.embedding.lookup import Lookups
 from kernelgen.embedding.states import States
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.embedding import ReadScale, Sweep
-from kernelgen.genscript.optimizer import Optimizer
-from kernelgen.genscript.program import kernels_of
+from kernelgen.genscript.rules.model import Optimizer
+from kernelgen.genscript.rules.schedule import kernels_of
 from kernelgen.runtime.loader import load
 
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from kernelgen.genscript.expressions import Kind
-from kernelgen.genscript.optimizer import Optimizer, Setting
+from kernelgen.genscript.rules.expressions import Kind
+from kernelgen.genscript.rules.model import Optimizer, Setting
 
 
 class ParamGroup(dict[str, Any]):

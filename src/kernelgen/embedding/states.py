@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kernelgen.embedding.layout import Group, Layout
 from kernelgen.genscript.dtypes import DType
-from kernelgen.genscript.optimizer import Optimizer, State
+from kernelgen.genscript.rules.model import Optimizer, State
 from kernelgen.runtime.loader import torch_dtype
 from kernelgen.runtime.memory import allocate
 

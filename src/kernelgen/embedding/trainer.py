@@ -19,8 +19,8 @@ from kernelgen.embedding.settings import ParamGroup
 from kernelgen.embedding.stand_ins import Carrier
 from kernelgen.embedding.states import States
 from kernelgen.embedding.update import Step, Updates
-from kernelgen.genscript.optimizer import Optimizer
-from kernelgen.genscript.program import compile_program, kernels_of
+from kernelgen.genscript.rules.model import Optimizer
+from kernelgen.genscript.rules.schedule import compile_program, kernels_of
 from kernelgen.runtime.memory import total_memory
 
 _MAX_BATCHES = 1024

@@ -12,7 +12,7 @@ from kernelgen.embedding.layout import Layout
 from kernelgen.embedding.lookup import Lookups
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.embedding import Sort, Update
-from kernelgen.genscript.optimizer import Optimizer
+from kernelgen.genscript.rules.model import Optimizer
 from kernelgen.runtime.loader import load
 
 # From a batch, a factor for its gradient and whether to round at random, to the sorted entries.

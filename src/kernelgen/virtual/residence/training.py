@@ -11,7 +11,7 @@ from kernelgen.embedding.gradients import Gradients
 from kernelgen.embedding.lookup import Reader
 from kernelgen.embedding.trainer import Trainer
 from kernelgen.genscript.dtypes import DType
-from kernelgen.genscript.program import kernels_of
+from kernelgen.genscript.rules.schedule import kernels_of
 from kernelgen.runtime.loader import torch_dtype
 from kernelgen.virtual import state_dicts
 from kernelgen.virtual.guards import uninterrupted

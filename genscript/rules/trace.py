@@ -8,10 +8,11 @@ from numbers import Real
 from types import FrameType
 from typing import Any
 
-from kernelgen.genscript import expressions, spec
+from kernelgen.genscript import spec
 from kernelgen.genscript.errors import SpecError
-from kernelgen.genscript.expressions import GRADIENT, WEIGHT, Kind, Rank, Value, convert, lift
-from kernelgen.genscript.optimizer import Optimizer, Setting, State
+from kernelgen.genscript.rules import expressions
+from kernelgen.genscript.rules.expressions import GRADIENT, WEIGHT, Kind, Rank, Value, convert, lift
+from kernelgen.genscript.rules.model import Optimizer, Setting, State
 
 _LANGUAGE = (__name__, expressions.__name__, spec.__name__)
 

@@ -1,8 +1,8 @@
 """Names the values of a traced program, so that its rendered code reads like the spec."""
 
-from kernelgen.genscript.expressions import Value
-from kernelgen.genscript.optimizer import identifier
-from kernelgen.genscript.tracer import Trace
+from kernelgen.genscript.rules.expressions import Value
+from kernelgen.genscript.rules.model import identifier
+from kernelgen.genscript.rules.trace import Trace
 
 _LONGEST = 36
 _NUMBERS: dict[object, str] = {0: "zero", 0.5: "half", 1: "one", 2: "two"}

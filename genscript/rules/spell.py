@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kernelgen.genscript.expressions import Kind, Rank, Value
-from kernelgen.genscript.optimizer import identifier
-from kernelgen.genscript.program import Program
+from kernelgen.genscript.rules.expressions import Kind, Rank, Value
+from kernelgen.genscript.rules.model import identifier
+from kernelgen.genscript.rules.schedule import Program
 
 ATOM = 9
 _INFIX = {"add": ("+", 1), "subtract": ("-", 1), "multiply": ("*", 2), "divide": ("/", 2)}

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from functools import cache
 
 from kernelgen.genscript.errors import SpecError
-from kernelgen.genscript.expressions import FIRST_HALF, GRADIENT, Rank, Value
-from kernelgen.genscript.naming import name_values
-from kernelgen.genscript.optimizer import Optimizer, Setting, State
-from kernelgen.genscript.tracer import Trace, trace
+from kernelgen.genscript.rules.expressions import FIRST_HALF, GRADIENT, Rank, Value
+from kernelgen.genscript.rules.model import Optimizer, Setting, State
+from kernelgen.genscript.rules.naming import name_values
+from kernelgen.genscript.rules.trace import Trace, trace
 
 
 @dataclass(frozen=True, eq=False)

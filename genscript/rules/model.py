@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from kernelgen.genscript.dtypes import FLOATS, INT64, DType
 from kernelgen.genscript.errors import SpecError
-from kernelgen.genscript.expressions import Kind, Rank, Value
+from kernelgen.genscript.rules.expressions import Kind, Rank, Value
 
 # The keyword arguments of every fused optimizer, which a spec's fields would hide.
 RESERVED_NAMES = (
@@ -114,7 +114,7 @@ class Optimizer:
 
     def __repr__(self) -> str:
         """A variant's spec hash is made from this, so it covers what the methods compute."""
-        from kernelgen.genscript.program import mathematics_hash  # which imports this module
+        from kernelgen.genscript.rules.schedule import mathematics_hash  # which imports this module
 
         try:
             mathematics = mathematics_hash(self)

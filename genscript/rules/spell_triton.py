@@ -9,9 +9,9 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kernelgen.genscript.expressions import COMPARISONS, LOGIC, Kind, Rank, Value
-from kernelgen.genscript.program import Method, Stage
-from kernelgen.genscript.spelling import ATOM, Language, Speller
+from kernelgen.genscript.rules.expressions import COMPARISONS, LOGIC, Kind, Rank, Value
+from kernelgen.genscript.rules.schedule import Method, Stage
+from kernelgen.genscript.rules.spell import ATOM, Language, Speller
 
 TRITON = Language(
     formats={
