@@ -186,6 +186,6 @@ HIP = Backend(
     requirement=Requirement("ROCm", at_least="6", reason="older releases cannot target gfx942"),
 )
 
-ASCEND = Backend(name="ascend", device_type="npu", template_folder="ascend", source_suffix=".py")
+ASCEND = Backend(name="ascend", device_type="npu", template_folder="triton", source_suffix=".py")
 
 BACKENDS = {backend.name: backend for backend in (CPU, CUDA, HIP, ASCEND)}

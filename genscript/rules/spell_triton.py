@@ -1,7 +1,7 @@
-"""Writes traced expressions as Triton, for templates/ascend.
+"""Writes traced expressions as Triton, for templates/triton.
 
 A per-row value is a column, `[ROWS, 1]`, and a per-element value a tile. The chips have no fp64, so
-uniform code holds each float as a pair, with the arithmetic of templates/ascend/pairs.py.j2.
+uniform code holds each float as a pair, with the arithmetic of templates/triton/pairs.py.j2.
 """
 
 import math

@@ -10,8 +10,8 @@ An operator joins by listing `ASCEND` among its backends and having
 `templates/ascend/<operator>/<template>.py.j2`, with a host function for each entry. That takes the
 entry's arguments and named sizes by keyword, outputs included:
 
-    {% include "ascend/platform.py.j2" %}
-    {% include "ascend/faults.py.j2" %}
+    {% include "triton/platform/ascend.py.j2" %}
+    {% include "triton/platform/ascend_faults.py.j2" %}
 
     @triton.jit
     def scale_rows(x, y, reports, call: tl.int64, rows: tl.int64, TILE: tl.constexpr):

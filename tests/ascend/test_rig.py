@@ -15,8 +15,8 @@ from kernelgen.runtime.launch import import_file
 from tests.ascend import interpreter, lowering, lowering_stage, simulated
 
 SOURCE = """
-{% include "ascend/platform.py.j2" %}
-{% include "ascend/faults.py.j2" %}
+{% include "triton/platform/ascend.py.j2" %}
+{% include "triton/platform/ascend_faults.py.j2" %}
 
 @triton.jit
 def square(x, y, count, TILE: tl.constexpr):
