@@ -195,6 +195,11 @@ class Entry:
     def outputs(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.is_output]
 
+    @property
+    def written(self) -> list[Tensor]:
+        """The inputs that the kernel changes, but for records, which autograd never saves."""
+        return [each for each in self.inputs if each.access is Access.MUTATE and not each.record]
+
     @cached_property
     def sizes(self) -> dict[str, tuple[Tensor, int]]:
         """Each named size, with the tensor and axis that define it."""

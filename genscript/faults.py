@@ -1,5 +1,8 @@
 """How a kernel reports bad data without making the host wait."""
 
+from enum import IntEnum
+from typing import Self
+
 from kernelgen.genscript.arguments import Access, Record, Tensor
 from kernelgen.genscript.dtypes import INT64
 
@@ -11,3 +14,18 @@ FAULT = Record(
 )
 
 FAULT_ARGUMENT = Tensor("fault", INT64, (len(FAULT.fields),), Access.MUTATE, record=FAULT)
+
+
+class FaultCodes(IntEnum):
+    """The base of an operator's list of faults. Each member is `code, exception type, message`.
+
+    A message is a format string over the fields of `FAULT`, and whatever the host knows besides.
+    """
+
+    error: type[Exception]
+    message: str
+
+    def __new__(cls, code: int, error: type[Exception], message: str) -> Self:
+        member = int.__new__(cls, code)
+        member._value_, member.error, member.message = code, error, message
+        return member

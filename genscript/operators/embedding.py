@@ -11,14 +11,13 @@ its table's last, which has a key too.
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from pathlib import Path
 from typing import ClassVar
 
 from kernelgen.genscript import spec
 from kernelgen.genscript.arguments import Access, Argument, Entry, Record, Scalar, Tensor
 from kernelgen.genscript.dtypes import BOOL, FP32, FP64, INDICES, INT32, INT64, DType
-from kernelgen.genscript.faults import FAULT_ARGUMENT
+from kernelgen.genscript.faults import FAULT_ARGUMENT, FaultCodes
 from kernelgen.genscript.rules.model import Optimizer, State, identifier
 from kernelgen.genscript.rules.schedule import Program, compile_program, kernels_of
 from kernelgen.genscript.variant import Operator, Selection, Variant
@@ -29,9 +28,21 @@ MAX_OUTPUT = 2**32 - 1
 MAX_WIDTH = 2**20
 
 
-class FaultCode(IntEnum):
-    BAD_ID = 1
-    BAD_OFFSET = 2
+class FaultCode(FaultCodes):
+    """A fault's subject is a table. The host supplies its name and its number of rows."""
+
+    BAD_ID = (
+        1,
+        IndexError,
+        "id {value} at position {position} of indices is out of range for table {table!r}, which "
+        "has {rows} rows",
+    )
+    BAD_OFFSET = (
+        2,
+        ValueError,
+        "offsets must start at 0, never decrease, and end at the number of ids; got "
+        "offsets[{position}] = {value}, in a bag of table {table!r}",
+    )
 
 
 SEGMENT = Record(

@@ -4,7 +4,7 @@ import ctypes
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -19,6 +19,7 @@ from kernelgen.genscript.backends import (
     cuda_target,
     hip_target,
 )
+from kernelgen.torch_compat.cuda import device_index_getter, stream_handle_getter
 
 Launcher = Callable[..., None]
 
@@ -63,12 +64,12 @@ class GpuRuntime(Runtime):
         return super().serves(device) and (self.backend is HIP) == bool(torch.version.hip)
 
     def stream_getter(self, device: torch.device) -> Callable[[], int]:
-        return partial(torch._C._cuda_getCurrentRawStream, device.index)
+        return stream_handle_getter(device)
 
     def bind(self, launch: Launcher, device: torch.device) -> Launcher:
         if torch.cuda.device_count() == 1:
             return launch
-        index, current_device = device.index, torch._C._cuda_getDevice
+        index, current_device = device.index, device_index_getter()
 
         def launch_there(*fields: float) -> None:
             if current_device() == index:
@@ -133,3 +134,14 @@ def runtime_for(backend: str, device: torch.device) -> Runtime:
     if not RUNTIMES[backend].serves(device):
         raise ValueError(f"the {backend} backend cannot take tensors on {device}")
     return RUNTIMES[backend]
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for every stream of the device."""
+    if device.type not in ("cpu", "meta"):
+        torch.get_device_module(device).synchronize(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on the current stream is being recorded in a graph, and not run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -1,55 +1,161 @@
-"""The host's side of `genscript/faults.py`: learns of bad data that a kernel found."""
+"""The host's side of `genscript/faults.py`: raises an error for bad data that a kernel found.
+
+A kernel writes its first fault to a record on the device, and sets a word of host memory, the
+mailbox. The host reads the mailbox without waiting, and fetches the record only once that is set.
+Each thread has its own record, so an error reaches the thread that caused it and blocks no other.
+"""
 
 import ctypes
-from typing import NamedTuple
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelgen.genscript.faults import FAULT
+from kernelgen.genscript.faults import FAULT, FaultCodes
+from kernelgen.runtime.devices import synchronize
 
-# A kernel in flight may write to a mailbox after its owner is gone, so none is ever freed.
-_mailboxes: list[Tensor] = []
-_mailbox_at: dict[tuple[torch.device, int], Tensor] = {}  # by the address of its `fault`
+# Gives the words that messages use for a fault's `subject`, such as the name of a table.
+Details = Callable[[int], Mapping[str, object]]
+
+_REMEMBERED_FAULTS = 16
+# A kernel in flight may write to a mailbox whose record is gone, so pinned ones are reused and
+# never freed. The next owner then finds no fault behind the flag, and clears it.
+_retired_mailboxes: list[Tensor] = []
+_records: "weakref.WeakValueDictionary[tuple[torch.device, int], FaultRecord]" = (
+    weakref.WeakValueDictionary()
+)
+
+
+class FaultRecord:
+    """The `fault` argument of one thread's kernels on one device."""
+
+    @torch.inference_mode(False)
+    def __init__(self, device: torch.device, codes: type[FaultCodes], details: Details) -> None:
+        self.device, self._codes, self._details = device, codes, details
+        self.mailbox = torch.zeros(1, dtype=torch.int64, device="cpu")
+        if device.type not in ("cpu", "meta"):
+            try:
+                self.mailbox = _retired_mailboxes.pop().zero_()
+            except IndexError:
+                self.mailbox = self.mailbox.pin_memory()
+            weakref.finalize(self, _retired_mailboxes.append, self.mailbox)
+        self._flag = ctypes.c_int64.from_address(self.mailbox.data_ptr())
+        fields = dict.fromkeys(FAULT.fields, 0) | {"mailbox": self.mailbox.data_ptr()}
+        self.tensor = torch.tensor(FAULT.row(**fields), device=device)
+        self.address = self.tensor.data_ptr()
+        _records[device, self.address] = self
+        self.calls = 0
+        self.rejected: list[range] = []  # the latest calls that were made while a fault was held
+
+    @staticmethod
+    def at(device: torch.device, address: int) -> "FaultRecord":
+        """The record whose `address` this is, for code that can only pass numbers."""
+        return _records[device, address]
+
+    def begin_call(self) -> int:
+        """Raise any fault that has arrived. Otherwise return a number for the coming call."""
+        if self._flag.value:
+            self._raise_fault()
+        self.calls = call = self.calls + 1
+        return call
+
+    def poll(self) -> None:
+        """Raise any fault that has arrived, without waiting for the device."""
+        if self._flag.value:
+            self._raise_fault()
+
+    def check(self) -> None:
+        """Wait for the device, and raise any fault."""
+        synchronize(self.device)
+        self.poll()
+
+    def is_clear(self) -> bool:
+        """Waits for the device, unless no call has ever used this record."""
+        if self.calls:
+            synchronize(self.device)
+        return not self._flag.value
+
+    def is_rejected(self, call: int) -> bool:
+        """Whether a fault was held during that call, so that its results mean nothing."""
+        return any(call in calls for calls in self.rejected)
+
+    @property
+    def skipped(self) -> int:
+        synchronize(self.device)
+        return 0 if self.tensor.is_meta else int(self.tensor[FAULT.fields.index("skipped")])
+
+    def _raise_fault(self) -> None:
+        synchronize(self.device)
+        fault = dict(zip(FAULT.fields, self.tensor.tolist(), strict=True))
+        if fault["code"]:
+            calls = range(fault["call"], self.calls + 1)
+            self.rejected = [*self.rejected, calls][-_REMEMBERED_FAULTS:]
+            self.tensor[FAULT.fields.index("code")] = 0
+            synchronize(self.device)  # or a kernel on another stream could still see the code
+        self._flag.value = 0
+        if fault["code"]:
+            kind = self._codes(fault["code"])  # type: ignore[call-arg]
+            raise kind.error(kind.message.format(**fault, **self._details(fault["subject"])))
+
+
+class _Lease(dict[torch.device, FaultRecord]):
+    """The records of one thread. It is dropped when the thread ends."""
+
+
+class FaultMonitor:
+    """Owns the fault records of one module, or of one family of functions."""
+
+    def __init__(self, codes: type[FaultCodes], details: Details = lambda subject: {}) -> None:
+        self._codes, self._details = codes, details
+        self._local = threading.local()
+        self._lock = threading.Lock()
+        self._leases: dict[FaultRecord, Callable[[], _Lease | None]] = {}
+
+    def record(self, device: torch.device) -> FaultRecord:
+        """The calling thread's record."""
+        try:
+            record: FaultRecord = self._local.lease[device]
+        except (AttributeError, KeyError):
+            record = self._lease(device)
+        return record
+
+    def reserve(self, device: torch.device) -> None:
+        """Make a record ahead of its use, since none can be made while a graph is captured."""
+        with self._lock:
+            if not any(record.device == device for record in self._leases):
+                self._leases[FaultRecord(device, self._codes, self._details)] = lambda: None
+
+    def check(self) -> None:
+        """Wait, and raise a fault of this thread or of one that has ended.
+
+        A thread that has made no call, such as one that saves checkpoints, is told of any fault.
+        """
+        own = getattr(self._local, "lease", None)
+        for record, lease in list(self._leases.items()):
+            if own is None or lease() is own or lease() is None:
+                record.check()
+
+    @property
+    def skipped(self) -> int:
+        """How many ids the kernels have left out. Waits for the devices."""
+        return sum(record.skipped for record in list(self._leases))
+
+    def _lease(self, device: torch.device) -> FaultRecord:
+        lease: Any = vars(self._local).setdefault("lease", _Lease())
+        with self._lock:
+            free = (each for each, holder in self._leases.items() if holder() is None)
+            record = next(
+                (each for each in free if each.device == device and each.is_clear()), None
+            )
+            record = record or FaultRecord(device, self._codes, self._details)
+            self._leases[record], lease[device] = weakref.ref(lease), record
+        return record
 
 
 def copy_to_mailbox(fault: Tensor) -> None:
     """For a chip whose kernels cannot write to host memory. It does not wait for the device."""
-    if (mailbox := _mailbox_at.get((fault.device, fault.data_ptr()))) is not None:
-        mailbox.copy_(fault[:1], non_blocking=True)
-
-
-class Fault(NamedTuple):
-    code: int
-    call: int
-    subject: int
-    position: int
-    value: int
-
-
-class FaultMonitor:
-    """Owns the `fault` argument of kernels on one device."""
-
-    def __init__(self, device: torch.device) -> None:
-        with torch.inference_mode(False):
-            pinned = device.type not in ("cpu", "meta")
-            mailbox = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=pinned)
-            fields = dict.fromkeys(FAULT.fields, 0) | {"mailbox": mailbox.data_ptr()}
-            self.tensor = torch.tensor(FAULT.row(**fields), device=device)
-        _mailboxes.append(mailbox)
-        _mailbox_at[self.tensor.device, self.tensor.data_ptr()] = mailbox
-        # Nonzero once a kernel has reported. Reading it does not wait for the device.
-        self.mailbox = ctypes.c_int64.from_address(mailbox.data_ptr())
-
-    def take(self) -> Fault | None:
-        """Wait for the device, then return and clear its fault."""
-        fields = dict(zip(FAULT.fields, self.tensor.tolist(), strict=True))
-        if not fields["code"]:
-            return None
-        self.mailbox.value = 0
-        self.tensor[FAULT.fields.index("code")] = 0
-        return Fault(*(fields[name] for name in Fault._fields))
-
-    @property
-    def skipped(self) -> int:
-        return int(self.tensor[FAULT.fields.index("skipped")])
+    if (record := _records.get((fault.device, fault.data_ptr()))) is not None:
+        record.mailbox.copy_(fault[:1], non_blocking=True)

@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import struct
 import sys
+import threading
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,21 +19,23 @@ from kernelgen.runtime.devices import Launcher, runtime_for
 from kernelgen.runtime.memory import allocator
 
 _POINTER = struct.Struct("P")
+_importing = threading.RLock()  # so that no thread is given a module that another is still running
 
 
 def import_file(path: Path) -> ModuleType:
     """Import a rendered module, once, from wherever it was written."""
     name = f"kernelgen_{path.stem}_{digest(path.resolve())}"
-    if name not in sys.modules:
-        found = importlib.util.spec_from_file_location(name, path)
-        assert found is not None and found.loader is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(found)
-        try:
-            found.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    with _importing:
+        if name not in sys.modules:
+            found = importlib.util.spec_from_file_location(name, path)
+            assert found is not None and found.loader is not None
+            module = sys.modules[name] = importlib.util.module_from_spec(found)
+            try:
+                found.loader.exec_module(module)
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return sys.modules[name]
 
 
 class Launchers(dict[torch.device, Launcher]):

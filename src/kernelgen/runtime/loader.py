@@ -1,8 +1,10 @@
 """Gives the binding of any variant: the installed one, or one rendered into the cache."""
 
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -16,6 +18,21 @@ from kernelgen.genscript.variant import Variant
 from kernelgen.runtime.devices import backend_for
 from kernelgen.runtime.gate import require
 from kernelgen.runtime.launch import import_file
+
+Kernel = Callable[..., Any]
+
+
+def bind(variant: Variant, device: torch.device, entry: str = "", /, **fixed: object) -> Kernel:
+    """An entry of `variant`, by default its first, as a function of the arguments not in `fixed`.
+
+    `fixed` is empty, or holds all that the entry declares as fixed. Those are checked only now.
+    """
+    name = entry or variant.entries[0].name
+    binding = load(variant, device)
+    kernel: Kernel = (
+        getattr(binding, f"prepare_{name}")(**fixed) if fixed else getattr(binding, name)
+    )
+    return kernel
 
 
 def load(variant: Variant, device: torch.device) -> ModuleType:

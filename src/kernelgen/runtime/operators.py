@@ -22,6 +22,7 @@ def define_operator(
     if not hasattr(torch.ops.kernelgen, name):
         _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         _library.impl(name, real, "CompositeExplicitAutograd")
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"kernelgen::{name}", fake, lib=_library)
     return cast(Function, getattr(torch.ops.kernelgen, name).default)
 

@@ -1,0 +1,52 @@
+"""Tells whether torch is recording a program, in which a direct call of a kernel would be lost."""
+
+import torch
+from torch._C import (
+    DispatchKey,
+    _dispatch_tls_is_dispatch_key_included,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _TorchDispatchModeKey,
+)
+from torch.compiler import is_compiling
+
+
+def is_tracing() -> bool:
+    """Whether a kernel must be called as an operator, so that a tracer or a dispatch mode sees it.
+
+    Raises under `torch.jit.trace`, which would fix every size at its present value.
+    """
+    if is_compiling() or _len_torch_dispatch_stack():
+        return True
+    if _is_tracing():
+        raise RuntimeError(
+            "torch.jit.trace cannot record kernelgen's kernels. Use torch.export or torch.compile"
+        )
+    return _is_torch_function_mode_enabled() and _is_tracing_before_dispatch()
+
+
+def refuse_tracing(subject: str) -> None:
+    """For work that has no operator. A mode that only watches, as a profiler does, may stay."""
+    recording = (_TorchDispatchModeKey.PROXY, _TorchDispatchModeKey.FAKE)
+    if _is_tracing_before_dispatch() or any(map(torch._C._get_dispatch_mode, recording)):
+        raise RuntimeError(
+            f"{subject} cannot be traced, since the host does part of the work. Call it eagerly, "
+            "or under torch.compile, which runs it at a graph break"
+        )
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
+def dynamic_int(value: int) -> int:
+    """An int that Dynamo makes an input of its graph, where it would take another as a constant."""
+    from torch.fx.experimental.sym_node import DynamicInt
+
+    return DynamicInt(value)
+
+
+def _is_tracing_before_dispatch() -> bool:
+    return _dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
