@@ -10,7 +10,7 @@ its table's last, which has a key too.
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
 from typing import ClassVar
@@ -93,7 +93,7 @@ class Lookup(Variant):
             Scalar("skip_bad_ids", BOOL),
         )
         doc = "Pool each bag's rows into `output`, and record the ids in `entries` if it is given."
-        fixed = ("weights", "fault", "widest", "alignment", "mean", "skip_bad_ids")
+        fixed = ("weights", "widest", "alignment", "mean", "skip_bad_ids")
         return (Entry("lookup", doc, arguments, fixed=fixed),)
 
 
@@ -128,7 +128,7 @@ class SampleGradient(Variant):
 
     @property
     def name(self) -> str:
-        return f"sample_gradient_{self.weights}{_from(self.gradient)}"
+        return f"sample_gradient_{self.weights}{_gradient_suffix(self.gradient)}"
 
     @property
     def entries(self) -> tuple[Entry, ...]:
@@ -145,6 +145,37 @@ class SampleGradient(Variant):
         )
         doc = "For each id of these tables, the dot product of its row with its output's gradient."
         return (Entry("sample_gradient", doc, arguments),)
+
+
+@dataclass(frozen=True)
+class SquaredNorm(Variant):
+    operator = "embedding"
+    template = "squared_norm"
+
+    gradient: DType = FP32
+    max_pooled: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.template + _gradient_suffix(self.gradient, self.max_pooled)
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        # A lookup that met bad offsets leaves entries that must not be followed.
+        fault = replace(
+            FAULT_ARGUMENT, access=Access.READ, optional=True, doc="if set, the results are 0"
+        )
+        arguments: tuple[Argument, ...] = (
+            Tensor.of(TABLE, "tables", "table_count"),
+            *_run_arguments(self.gradient, self.max_pooled),
+            Tensor("squares", FP32, ("module_tables",), Access.MUTATE, doc="by a table's index"),
+            Scalar("widest", doc="of any table"),
+            Scalar("alignment", doc="a power of two that divides every width and output position"),
+            fault,
+        )
+        doc = "For each of these tables, the sum of the squares of its rows' summed gradients."
+        fixed = ("tables", "widest", "alignment")
+        return (Entry("squared_norm", doc, arguments, workspace=True, fixed=fixed),)
 
 
 @dataclass(frozen=True)
@@ -224,22 +255,19 @@ class Update(Traced):
 
     @property
     def name(self) -> str:
-        return super().name + "_max" * self.max_pooled + _from(self.gradient)
+        return super().name + _gradient_suffix(self.gradient, self.max_pooled)
 
     @property
     def entries(self) -> tuple[Entry, ...]:
-        winners = [Tensor("winners", INT32, ("gradient_count",))] if self.max_pooled else []
         arguments: tuple[Argument, ...] = (
             Tensor("weights", self.weights, ("weight_count",), Access.MUTATE),
             *self.state_arguments(self.optimizer.states, Access.MUTATE),
             Tensor.of(TABLE, "tables", "table_count"),
             self.settings_argument(Access.READ),
             Tensor("clock", INT64, (2,), Access.MUTATE, doc="the step count and rounding seed"),
-            Tensor("entries", INT64, ("id_count",), doc="sorted"),
-            Tensor("routes", INT64, ("id_count",), optional=True),
-            Tensor("gradient", self.gradient, ("gradient_count",), flat=True),
-            *winners,
-            Tensor("unscale", FP32, (1,), optional=True, doc="multiplies the gradient"),
+            Tensor("receipt", INT64, (1,), Access.MUTATE, doc="every launch stores `ticket` here"),
+            *_run_arguments(self.gradient, self.max_pooled),
+            Tensor("factors", FP32, ("module_tables",), optional=True, doc="scale the gradients"),
             Tensor("row_ids", INT64, ("row_count",), optional=True, doc="if rows are cached"),
             FAULT_ARGUMENT,
             Scalar("row_count"),
@@ -247,10 +275,11 @@ class Update(Traced):
             Scalar("alignment", doc="a power of two that divides every width and output position"),
             Scalar("advance", INT32, doc="added to the step count first"),
             Scalar("stochastic", BOOL, doc="whether 16-bit results are rounded at random"),
+            Scalar("ticket", doc="lets the host learn from `receipt` whether this launch happened"),
         )
         fixed = (
             *("weights", *map(self.argument_for, self.optimizer.states), "tables", "settings"),
-            *("clock", "fault", "row_count", "widest", "alignment", "advance"),
+            *("clock", "receipt", "row_count", "widest", "alignment", "advance"),
         )
         doc = "Sum the gradients of each row that the entries name, and update it once."
         return (Entry("update", doc, arguments, workspace=True, fixed=fixed),)
@@ -299,8 +328,18 @@ class Sweep(Traced):
         return (Entry("sweep", doc, arguments, workspace=True),)
 
 
-def _from(gradient: DType) -> str:
-    return "" if gradient is FP32 else f"_from_{gradient}"
+def _run_arguments(gradient: DType, max_pooled: bool) -> Iterator[Tensor]:
+    """What a kernel needs to sum the gradients of each row."""
+    yield Tensor("entries", INT64, ("id_count",), doc="sorted")
+    yield Tensor("routes", INT64, ("id_count",), optional=True)
+    yield Tensor("gradient", gradient, ("gradient_count",), flat=True)
+    if max_pooled:
+        yield Tensor("winners", INT32, ("gradient_count",))
+
+
+def _gradient_suffix(gradient: DType, max_pooled: bool = False) -> str:
+    pooling = "_max" if max_pooled else ""
+    return pooling if gradient is FP32 else f"{pooling}_from_{gradient}"
 
 
 @spec.optimizer
@@ -313,6 +352,7 @@ class Accumulate:
 
 def variants(selection: Selection) -> Iterator[Variant]:
     yield Sort()
+    yield SquaredNorm()
     for dtype in selection.weights_dtypes:
         yield Lookup(dtype)
         yield SampleGradient(dtype)

@@ -113,6 +113,7 @@ class Lookups:
                 entries,
                 routes,
                 winners,
+                self.monitor.tensor,
                 call,
                 batch,
                 most_bags,
@@ -162,7 +163,6 @@ class Lookups:
         self._kernels[output] = [
             binding.prepare_lookup(
                 weights=self.storage[index],
-                fault=self.monitor.tensor,
                 widest=groups[index].widest,
                 alignment=self.layout.alignment,
                 mean=self.pooling == "mean",

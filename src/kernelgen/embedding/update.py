@@ -36,6 +36,7 @@ class Updates:
         groups = self.layout.groups
         self._tables = [group.table_records(trained, lookups.device) for group in groups]
         self._cuts = torch.tensor(self.layout.cuts, device=lookups.device)
+        self._receipt = torch.zeros(1, dtype=torch.int64, device=lookups.device)
         self._bindings: dict[torch.dtype, list[ModuleType]] = {}
 
     def prepare(
@@ -52,7 +53,7 @@ class Updates:
                 tables=self._tables[index],
                 settings=settings,
                 clock=clock,
-                fault=lookups.monitor.tensor,
+                receipt=self._receipt,
                 row_count=group.row_count,
                 widest=group.widest,
                 alignment=layout.alignment,
@@ -66,9 +67,11 @@ class Updates:
             trail = batch.trail
             entries: Tensor = (sort_merged if batch.is_merged else sort)(trail.entries)
             winners = () if trail.winners is None else (trail.winners,)
+            sources = (entries, trail.routes, batch.gradient, *winners)
+            factors = None if unscale is None else unscale.repeat(len(settings))
             for index, kernel in enumerate(kernels):
                 ids = lookups.row_ids[index] if has_slabs else None
-                kernel(entries, trail.routes, batch.gradient, *winners, unscale, ids, stochastic)
+                kernel(*sources, factors, ids, lookups.monitor.tensor, stochastic, 0)
             return entries
 
         return step

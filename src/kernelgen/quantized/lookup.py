@@ -139,7 +139,7 @@ class Lookups:
         else:
             output = self._new_output(*shape)
         for kernel in self._kernels:
-            kernel(indices, offsets, sample_weights, output, batch)
+            kernel(indices, offsets, sample_weights, output, self.monitor.tensor, batch)
         if not is_traced and self.monitor.mailbox.value:
             self.check()
         return output
@@ -163,7 +163,6 @@ class Lookups:
             weights=self._base(on_host),
             segments=torch.tensor(segments, device=self.device),
             remappings=self._remappings,
-            fault=self.monitor.tensor,
             call=0,
             widest=max(place.table.dim for place in places),
             alignment=math.gcd(32, *self._widths),

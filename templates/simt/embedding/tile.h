@@ -13,6 +13,7 @@ constexpr int kMaxTile = 512;
 constexpr int kPieceBits = 6, kPiece = 1 << kPieceBits;
 constexpr int kShortRun = 2;
 constexpr int kMediumRun = 8;
+constexpr int kHeld = 2;  // the slices of a row that a lane keeps in registers
 
 // Positions in the sorted entries.
 struct Piece {

@@ -2,6 +2,7 @@ import torch
 
 from kernelgen import EmbeddingBags, Table, optim, spec
 from tests.embedding import oracle
+from tests.embedding.test_run_kernels import MIXED, Recorded
 from tests.embedding.test_sort import check_sort, check_sort_with_cuts
 from tests.embedding.test_uneven_bags import check_lengths
 
@@ -35,6 +36,7 @@ def exercise(device):
     check_sort_with_cuts(device, (8200, 30), (400, 1000))
     check_lengths(device, "mean", (8,), [[1030, 2, 1100] + [3] * 100])
     check_lengths(device, "none", (64,), [[90, 2]])
+    Recorded([*MIXED, (3, 301, 90)], "scaled").check_squares(device)
 
     for dims in ((8, 4), (64, 136), (3, 301)):  # a wide row of odd width ends the gradient
         tables = [Table(rows, dim, dtype=torch.float16) for rows in (3, 200) for dim in dims]
