@@ -1,9 +1,11 @@
-"""Backends as data: where their templates are, how they spell things, and what they compile for."""
+"""Backends as data: their templates, spellings, capabilities and targets."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from kernelgen.genscript.versions import Requirement
+
+TRITON_TEMPLATES = "triton/{operator}/{template}.py.j2"
 
 
 @dataclass(frozen=True)
@@ -40,17 +42,38 @@ class Dialect:
     dynamic_shared: str
     launch_bounds: str
     launch: str
+    has_dependent_launch: bool  # a kernel may start while the one before it still runs
+    array_registers: int  # the floats that a thread can keep in arrays without spilling
+
+
+@dataclass(frozen=True)
+class TritonTraits:
+    """What Triton kernels may ask of a backend. The mappings are by an element's size in bytes."""
+
+    platform: str  # names the files in templates/triton/platform that launch and report faults
+    fp32_precision: str  # the `input_precision` of a product that is as good as one in fp32
+    bf16_precision: str  # and of one whose result is rounded to bf16 anyway
+    accumulator_elements: Mapping[int, int]  # the largest tile that a task keeps through a loop
+    product_depth: Mapping[int, int]  # how much of the summed axis one product takes
+    pipeline_stages: int  # how many turns of a loop can load ahead; 0 if there is no such option
 
 
 @dataclass(frozen=True, eq=False)
 class Backend:
+    """Code asks a backend what it can do, and never which one it is."""
+
     name: str
     device_type: str  # of the tensors that its kernels take
-    template_folder: str
-    source_suffix: str
+    template_pattern: str  # where a variant's template is, unless an `Implementation` says
+    source_suffix: str | None  # of what its compiler takes; None if all its kernels are Triton
+    arch_pattern: str  # what `--arch` may be, in lower case and without separators
+    arch_example: str
+    target_for: Callable[[str], Target]  # given a name that fits the pattern
     flags: tuple[str, ...] = ()
-    targets: Mapping[str, Target] = field(default_factory=dict)
-    dialect: Dialect | None = None
+    targets: Mapping[str, Target] = field(default_factory=dict)  # built when no chip is known
+    dialect: Dialect | None = None  # needed by templates/simt
+    triton: TritonTraits | None = None  # needed by templates/triton
+    has_launchers: bool = False  # a variant's `Pipeline` can be compiled ahead and started from C++
     requirement: Requirement | None = None
 
     def __repr__(self) -> str:
@@ -77,27 +100,35 @@ def hip_target(arch: str) -> Target:
     return Target(arch, (f"--offload-arch={arch}", f"-DKERNELGEN_WAVE_LANES={lanes}"))
 
 
+_CPU_TARGETS = _by_name(  # best first
+    _x86_target("avx512", "avx2 fma f16c bmi2 avx512f avx512bw avx512dq avx512vl"),
+    _x86_target("avx2", "avx2 fma f16c bmi2"),
+    Target("generic"),
+)
+
 CPU = Backend(
     name="cpu",
     device_type="cpu",
-    template_folder="cpu",
+    template_pattern="cpu/{operator}/{template}.cpp.j2",
     source_suffix=".cpp",
+    arch_pattern="|".join(_CPU_TARGETS),
+    arch_example="avx2",
+    target_for=_CPU_TARGETS.__getitem__,
     flags=(
         *("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fopenmp"),
         *("-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast"),
     ),
-    targets=_by_name(  # best first
-        _x86_target("avx512", "avx2 fma f16c bmi2 avx512f avx512bw avx512dq avx512vl"),
-        _x86_target("avx2", "avx2 fma f16c bmi2"),
-        Target("generic"),
-    ),
+    targets=_CPU_TARGETS,
 )
 
 CUDA = Backend(
     name="cuda",
     device_type="cuda",
-    template_folder="simt",
+    template_pattern="simt/{operator}/{template}.cu.j2",
     source_suffix=".cu",
+    arch_pattern=r"sm(\d{2,3}|90a)",  # sm_90 is always built as sm_90a
+    arch_example="sm_90",
+    target_for=lambda name: cuda_target(int(name.strip("sma"))),
     flags=("-std=c++17", "-O3", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"),
     targets=_by_name(
         Target(
@@ -144,6 +175,16 @@ CUDA = Backend(
             "if (shared_bytes) cudaFuncSetAttribute(kernel, kLimit, shared_bytes);\n"
             "kernel<<<blocks, threads, shared_bytes, stream>>>(arguments...)"
         ),
+        has_dependent_launch=True,
+        array_registers=128,
+    ),
+    triton=TritonTraits(
+        platform="gpu",
+        fp32_precision="tf32x3",  # three tf32 products are as good as one in fp32
+        bf16_precision="tf32",
+        accumulator_elements={2: 8192, 4: 4096},
+        product_depth={2: 64, 4: 32},
+        pipeline_stages=3,
     ),
     requirement=Requirement("CUDA", at_least="12", reason="older releases cannot target Hopper"),
 )
@@ -151,8 +192,11 @@ CUDA = Backend(
 HIP = Backend(
     name="hip",
     device_type="cuda",  # a ROCm build of PyTorch keeps the name
-    template_folder="simt",
+    template_pattern="simt/{operator}/{template}.cu.j2",
     source_suffix=".hip",
+    arch_pattern=r"gfx[\da-f]{3,4}",
+    arch_example="gfx942",
+    target_for=hip_target,
     # The run path lets a build, which has no torch to bring a runtime, load what it has compiled.
     flags=("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-frtlib-add-rpath"),
     targets=_by_name(*map(hip_target, ("gfx90a", "gfx942", "gfx950", "gfx1100"))),
@@ -182,10 +226,37 @@ HIP = Backend(
         dynamic_shared="HIP_DYNAMIC_SHARED(uint4, words)",
         launch_bounds="__launch_bounds__(threads)",  # a second value would count waves
         launch="hipLaunchKernelGGL(kernel, blocks, threads, shared_bytes, stream, arguments...)",
+        has_dependent_launch=False,
+        array_registers=64,
+    ),
+    triton=TritonTraits(  # it has matrix units for fp32, and 64 KiB of shared memory
+        platform="gpu",
+        fp32_precision="ieee",
+        bf16_precision="ieee",
+        accumulator_elements={2: 4096, 4: 4096},
+        product_depth={2: 64, 4: 32},
+        pipeline_stages=2,
     ),
     requirement=Requirement("ROCm", at_least="6", reason="older releases cannot target gfx942"),
 )
 
-ASCEND = Backend(name="ascend", device_type="npu", template_folder="triton", source_suffix=".py")
+ASCEND = Backend(
+    name="ascend",
+    device_type="npu",
+    template_pattern=TRITON_TEMPLATES,
+    source_suffix=None,
+    arch_pattern=r"(ascend|9\d\d).*",
+    arch_example="Ascend910B4",
+    target_for=Target,
+    triton=TritonTraits(  # a 910B has matrix units for fp32, and a buffer of 192 KiB
+        platform="ascend",
+        fp32_precision="ieee",
+        bf16_precision="ieee",
+        accumulator_elements={2: 4096, 4: 4096},
+        product_depth={2: 16, 4: 16},
+        pipeline_stages=0,
+    ),
+    has_launchers=True,
+)
 
 BACKENDS = {backend.name: backend for backend in (CPU, CUDA, HIP, ASCEND)}

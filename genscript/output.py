@@ -33,6 +33,11 @@ def leftover_files(files: Files, folder: Path, subfolders: Iterable[str]) -> lis
     return sorted(name for name in names if name not in files)
 
 
+def rendered_from(template: str, folder: Path) -> list[Path]:
+    """The files in `folder` that an earlier rendering made from `template`."""
+    return [path for path in folder.glob("*") if _is_generated(path, f" templates/{template}\n")]
+
+
 def write_files(files: Files, folder: Path) -> list[str]:
     """Write the stale files, each by rename, so that a reader never sees half of one."""
     stale = stale_files(files, folder)
@@ -48,8 +53,8 @@ def write_files(files: Files, folder: Path) -> list[str]:
     return stale
 
 
-def _is_generated(path: Path) -> bool:
+def _is_generated(path: Path, source: str = "") -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return BANNER_START.encode() in file.read(40)
+        return (BANNER_START + source).encode() in file.read(40 + len(source))

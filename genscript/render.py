@@ -8,8 +8,8 @@ from pathlib import Path
 import jinja2
 
 from kernelgen.genscript.ascend.chips import LaunchTarget
-from kernelgen.genscript.ascend.pipeline import Kernel, Pipeline
-from kernelgen.genscript.backends import ASCEND, Backend
+from kernelgen.genscript.ascend.pipeline import REPORT_WORDS
+from kernelgen.genscript.backends import Backend
 from kernelgen.genscript.errors import TemplateError
 from kernelgen.genscript.faults import FAULT
 from kernelgen.genscript.output import BANNER_START, Files, included_headers
@@ -29,8 +29,8 @@ def _environment(folder: Path) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(spelling=spell, fault=FAULT)
-    environment.globals.update(Kernel=Kernel, Pipeline=Pipeline, TritonSpeller=TritonSpeller)
+    environment.globals.update(spelling=spell, TritonSpeller=TritonSpeller)
+    environment.globals.update(fault=FAULT, REPORT_WORDS=REPORT_WORDS)
     environment.filters["member"] = spell.member
     environment.filters["repr"] = repr
     return environment
@@ -68,7 +68,7 @@ def _add_headers(files: Files, source: str, backend: Backend) -> None:
 def render_variant(variant: Variant, backend: Backend, files: Files | None = None) -> Files:
     """A variant's source, binding and headers, added to `files`."""
     files = {} if files is None else files
-    folder = f"{backend.name}/{variant.operator}"
+    folder = variant.folder(backend)
     context = {"variant": variant, "backend": backend}
     source = render_template(variant.source_template(backend), variant.origin, **context)
     files[f"{folder}/{variant.source_name(backend)}"] = source
@@ -79,19 +79,13 @@ def render_variant(variant: Variant, backend: Backend, files: Files | None = Non
     return files
 
 
-def pipeline_of(variant: Variant) -> Pipeline | None:
-    """The one that its Ascend template sets. Without one, only Python can launch the variant."""
-    template = _environment(TEMPLATES).get_template(variant.source_template(ASCEND))
-    return getattr(template.make_module({"variant": variant, "backend": ASCEND}), "pipeline", None)
-
-
-def render_launcher(variant: Variant, target: LaunchTarget) -> Files:
+def render_launcher(variant: Variant, backend: Backend, target: LaunchTarget) -> Files:
     """C++ that starts the variant's Ascend kernels, if they form a pipeline."""
-    if (pipeline := pipeline_of(variant)) is None:
+    if (pipeline := variant.pipeline) is None:
         return {}
     context = {"variant": variant, "pipeline": pipeline, "target": target}
     return {
-        f"{ASCEND.name}/{variant.operator}/{variant.name}_{name}": render_template(
+        f"{variant.folder(backend)}/{variant.name}_{name}": render_template(
             f"ascend/{name}.j2", variant.origin, **context
         )
         for name in ("launcher.h", "launcher.cpp")
@@ -102,8 +96,12 @@ def render_package(
     backends: Iterable[Backend],
     operators: Mapping[Operator, Sequence[Variant]],
     launch_target: LaunchTarget | None = None,
+    kept: Mapping[str, Iterable[str]] | None = None,
 ) -> Files:
-    """An importable package: `<backend>.<operator>.<variant>`."""
+    """An importable package: `<backend>.<operator>.<variant>`.
+
+    `kept` names, by `<backend>/<operator>`, the variants of an earlier rendering that stay listed.
+    """
     records = "kernelgen.genscript.backends"
     files = {"__init__.py": render_template("python/package.py.j2", records, doc="Every backend.")}
     for backend in backends:
@@ -113,15 +111,17 @@ def render_package(
         for operator, variants in operators.items():
             if backend not in operator.backends:
                 continue
-            files[f"{backend.name}/{operator.name}/__init__.py"] = render_template(
+            folder = f"{backend.name}/{operator.name}"
+            names = {*(variant.name for variant in variants), *(kept or {}).get(folder, ())}
+            files[f"{folder}/__init__.py"] = render_template(
                 "python/operator.py.j2",
                 f"kernelgen.genscript.operators.{operator.name}",
                 backend=backend,
                 operator=operator,
-                variants=variants,
+                names=sorted(names),
             )
             for variant in variants:
                 render_variant(variant, backend, files)
-                if launch_target and backend is ASCEND:
-                    files |= render_launcher(variant, launch_target)
+                if launch_target and backend.has_launchers:
+                    files |= render_launcher(variant, backend, launch_target)
     return files

@@ -5,7 +5,6 @@ and `PerElement`, `PerRow` and `PerTable` fields are states. `update(self, w, g)
 new weights. docs/own-optimizer.md describes the optional hooks.
 """
 
-import sys
 from typing import Any, TypeVar
 
 from kernelgen.genscript.errors import SpecError
@@ -67,9 +66,7 @@ width = WIDTH  # the number of weights in a row
 
 def optimizer(rule: Rule) -> Rule:
     """Mark a class as an optimizer spec, and check its fields."""
-    caller = sys._getframe(1)
-    place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-    rule.__optimizer__ = parse_optimizer(rule, place)  # type: ignore[attr-defined]
+    rule.__optimizer__ = parse_optimizer(rule)  # type: ignore[attr-defined]
     return rule
 
 

@@ -1,18 +1,34 @@
 """An operator is a family of variants. On each backend a variant is one source and one binding."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from kernelgen.genscript.arguments import Entry, Record
-from kernelgen.genscript.backends import BACKENDS, Backend
+from kernelgen.genscript.ascend.pipeline import Pipeline
+from kernelgen.genscript.backends import BACKENDS, Backend, Target
 from kernelgen.genscript.dtypes import FLOATS, DType
+from kernelgen.genscript.hashing import hash_spec
 from kernelgen.genscript.rules.model import Optimizer
 from kernelgen.genscript.versions import Requirement
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """A template that some backends use for a variant, in place of their usual one."""
+
+    template_pattern: str  # a path under templates/, which may hold {operator} and {template}
+    backends: tuple[Backend, ...]
+    is_compiled: bool = True  # into a library; otherwise it is Triton source
+    targets: tuple[str, ...] | None = None  # by name; None for all
+    applies: Callable[[Any], bool] = lambda variant: True
+    row_alignment: int = 1  # in bytes; the caller copies a strided input whose rows lack it
+
+    def serves(self, target: Target) -> bool:
+        return self.targets is None or target.name in self.targets
 
 
 @dataclass(frozen=True)
@@ -21,6 +37,7 @@ class Variant(ABC):
 
     operator: ClassVar[str]
     template: ClassVar[str]
+    implementations: ClassVar[tuple[Implementation, ...]] = ()  # the first that fits is used
 
     @property
     @abstractmethod
@@ -42,16 +59,40 @@ class Variant(ABC):
         """Where its spec is written, if that can be a user's file."""
         return None
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its spec can change only along with the generator."""
+        return is_in_generator(type(self))
+
+    @property
+    def pipeline(self) -> Pipeline | None:
+        """Its Ascend kernels, if they all take the entry's arguments. Then C++ can launch them."""
+        return None
+
+    def implementation(self, backend: Backend) -> Implementation:
+        for each in self.implementations:
+            if backend in each.backends and each.applies(self):
+                return each
+        is_compiled = backend.source_suffix is not None
+        return Implementation(backend.template_pattern, (backend,), is_compiled)
+
+    def fallback(self) -> Self:
+        """The same operation, for a device that this variant's implementation does not serve."""
+        return self
+
     def source_template(self, backend: Backend) -> str:
-        """A `.py.j2` template renders Triton kernels; any other is compiled into a library."""
-        suffix = ".cu" if backend.dialect else backend.source_suffix
-        return f"{backend.template_folder}/{self.operator}/{self.template}{suffix}.j2"
+        pattern = self.implementation(backend).template_pattern
+        return pattern.format(operator=self.operator, template=self.template)
 
     def is_compiled(self, backend: Backend) -> bool:
-        return not self.source_template(backend).endswith(".py.j2")
+        return self.implementation(backend).is_compiled
+
+    def folder(self, backend: Backend) -> str:
+        """Where its files are, inside a generated package."""
+        return f"{backend.name}/{self.operator}"
 
     def source_name(self, backend: Backend) -> str:
-        return self.name + (backend.source_suffix if self.is_compiled(backend) else "_kernels.py")
+        return f"{self.name}{backend.source_suffix if self.is_compiled(backend) else '_kernels.py'}"
 
     @property
     def records(self) -> list[Record]:
@@ -61,7 +102,11 @@ class Variant(ABC):
     @cached_property
     def spec_hash(self) -> str:
         """Stamped on both the library and its binding, and compared when the two meet."""
-        return hashlib.sha256(repr((self, self.entries)).encode()).hexdigest()[:16]
+        return hash_spec(self.operator, self.name, self, self.entries)
+
+
+def is_in_generator(definition: type) -> bool:
+    return definition.__module__.startswith("kernelgen.genscript.")
 
 
 @dataclass(frozen=True)
@@ -83,6 +128,7 @@ class Operator:
     is_prebuilt: Callable[[Variant], bool]
     backends: tuple[Backend, ...] = tuple(BACKENDS.values())
     requirements: tuple[Requirement, ...] = ()
+    takes_optimizers: bool = False  # whether its variants depend on `Selection.optimizers`
 
     def requirements_on(self, backend: Backend) -> tuple[Requirement, ...]:
         if backend.requirement is None:

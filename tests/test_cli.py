@@ -69,7 +69,7 @@ def test_options_as_people_type_them(tmp_path, monkeypatch, typed, plain):
     [
         (["--out", ""], {}, "the path is empty"),
         (["--backend", "cpu,rocm"], {}, "'rocm' is not one of 'cpu', 'cuda', 'hip', 'ascend'"),
-        (["--arch", "9.0"], {}, "names like Ascend910B4, gfx942, sm_90"),
+        (["--arch", "9.0"], {}, "names like avx2, sm_90, gfx942, Ascend910B4"),
         ([], {"MAX_JOBS": "all"}, "MAX_JOBS='all' is not a number"),
         ([], {"CXX": '"g++'}, "is not a command: No closing quotation"),
         ([], {"CXX": "g+++"}, "CXX is 'g+++', not found"),
@@ -105,6 +105,24 @@ def test_check_finds_stale_files_and_render_mends_only_those(tmp_path):
     assert "(1 changed)" in kernelgen(*command).output
     assert kernelgen(*command, "--check").exit_code == 0
     assert edited.with_name("notes.txt").read_text() == "mine"
+
+
+def test_a_narrow_render_leaves_a_full_one_whole(tmp_path):
+    kernelgen("render", "--backend", "cpu", "--operator", "embedding", "--out", tmp_path / "out")
+    whole = contents(tmp_path / "out")
+    assert "(0 changed)" in kernelgen("render", *ONE_VARIANT, "--out", tmp_path / "out").output
+    assert contents(tmp_path / "out") == whole
+
+    (tmp_path / "rule.py").write_text(f"{RULE}        return w\n")
+    kernelgen("render", "--backend=cpu", "--spec", tmp_path / "rule.py", "--out", tmp_path / "out")
+    listing = contents(tmp_path / "out")["cpu/embedding/__init__.py"]
+    assert '"update_rule_fp32"' in listing and '"update_adam_fp32"' in listing
+
+
+def test_a_faulty_field_is_reported_at_its_class(tmp_path):
+    path = tmp_path / "rule.py"
+    path.write_text(f"{RULE}        return w\n    name: str = 'a'\n")
+    assert f"{path}:2: in Rule: field 'name'" in kernelgen("list", "--spec", path).output
 
 
 def test_render_never_overwrites_a_users_file(tmp_path):

@@ -7,6 +7,8 @@ from kernelgen.genscript.arguments import Entry, Tensor
 from kernelgen.genscript.dtypes import BOOL, FP64, INT32, INT64, UINT8, DType
 from kernelgen.genscript.errors import SpecError
 
+REPORT_WORDS = 16  # of workspace for each core, in a pipeline that reports faults
+
 _INTEGERS = {INT64: "i64", INT32: "i32", UINT8: "u8", BOOL: "i1"}
 
 
@@ -46,7 +48,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """What a template calls `pipeline`: kernels that run one after another.
+    """The kernels of an entry, which run one after another.
 
     They share `workspace`, which starts as zeros. Its length in 64-bit words is an expression over
     the entry's sizes and `cores`, valid in Python and in C++. A tile has `ROWS` x `COLUMNS`
@@ -72,6 +74,19 @@ class Pipeline:
         found.append(Parameter("cores", INT32, False, "cores", "cores"))
         return sorted(found, key=lambda each: -each.size)
 
+    @property
+    def tiles(self) -> list[tuple[int, int]]:
+        """The choices of rows and columns, narrowest first. A wider row takes several tiles."""
+        return [self._tile(columns) for columns in (32, 64, 128, 256)]
+
+    @property
+    def general_tile(self) -> tuple[int, int]:
+        """The choice when the width of the rows is not known."""
+        return self._tile(128)
+
+    def _tile(self, columns: int) -> tuple[int, int]:
+        return min(self.tile_size // columns, 32), columns
+
     def c_type(self, tensor: Tensor) -> str:
         return replace(tensor, dtype=tensor.dtypes[-1]).c_type
 
@@ -93,9 +108,3 @@ def _tensor_parameters(tensor: Tensor) -> list[Parameter]:
             f"has_{name}", INT32, False, f"int({name} is not None)", f"args.{name} != nullptr"
         ),
     ]
-
-
-def tile_shape(size: int, widest: int = 128) -> tuple[int, int]:
-    """Rows and columns, for rows of up to `widest` elements. Wider rows take several tiles."""
-    columns = next((each for each in (32, 64, 128) if widest <= each), 256)
-    return min(size // columns, 32), columns

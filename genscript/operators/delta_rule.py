@@ -8,15 +8,15 @@ work is matrix products. `StatePass` is the serial part of the chunked form alon
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from kernelgen.genscript.arguments import Access, Argument, Entry, Scalar, Size, Tensor
-from kernelgen.genscript.backends import CPU, CUDA, Backend
+from kernelgen.genscript.backends import BACKENDS, CUDA, TRITON_TEMPLATES, Dialect, TritonTraits
 from kernelgen.genscript.dtypes import BF16, BOOL, FLOATS, FP32, INDICES, INT64, DType
 from kernelgen.genscript.faults import FAULT_ARGUMENT
-from kernelgen.genscript.variant import Operator, Selection, Variant
+from kernelgen.genscript.variant import Implementation, Operator, Selection, Variant
 
 MAX_HEAD_SIZE = 256
 MAX_HEADS = 2**15  # so that the product of two head counts fits 32 bits
@@ -42,8 +42,22 @@ SEQUENCES = "offset_count - 1 if offset_count else batch"
 PER_TOKEN = ("batch", "tokens", "heads")
 CU_SEQLENS = Tensor("cu_seqlens", INDICES, ("offset_count",), optional=True)
 
+HOPPER = Implementation(
+    "hopper/{operator}/{template}.cu.j2",
+    backends=(CUDA,),
+    targets=("sm_90", "portable"),  # the portable library has code for sm_90 too
+    applies=lambda variant: variant.suits_hopper and not variant.portable,
+    row_alignment=16,
+)
+# One source reaches the matrix units of every accelerator.
+TRITON = Implementation(
+    TRITON_TEMPLATES,
+    backends=tuple(backend for backend in BACKENDS.values() if backend.triton),
+    is_compiled=False,
+)
 
-class Slab(NamedTuple):
+
+class Stripe(NamedTuple):
     """The value columns of a state that a Triton task keeps, and how many chunks it loads ahead."""
 
     columns: int
@@ -93,22 +107,20 @@ class DeltaRule(Variant):
     def key_tile(self) -> int:
         return _tile(self.key_size)
 
-    def slab_of(self, size: int, backend: Backend) -> int:
+    def block_of(self, size: int, triton: TritonTraits) -> int:
         """The part of a vector that a Triton task holds while it works within a chunk."""
-        return min(_tile(size), 128 // self.dtype.size if backend.dialect else 16)
+        return min(_tile(size), triton.product_depth[self.dtype.size])
 
-    def slabs(self, backend: Backend) -> tuple[Slab, Slab]:
-        """A narrow and a wide one. AMD has 64 KiB of shared memory, and a 910B 192 KiB."""
-        most_elements = 8192 if backend is CUDA and self.dtype.size == 2 else 4096
+    def stripes(self, triton: TritonTraits) -> tuple[Stripe, Stripe]:
+        """A narrow one and a wide one."""
+        most_elements = triton.accumulator_elements[self.dtype.size]
         columns = min(64, _tile(self.value_size), most_elements // self.key_tile)
-        most_stages = 1 if self.key_tile * self.dtype.size > 256 else 3 if backend is CUDA else 2
-        return Slab(min(columns, 32), most_stages), Slab(columns, min(most_stages, 2))
+        stages = 1 if self.key_tile * self.dtype.size > 256 else triton.pipeline_stages
+        return Stripe(min(columns, 32), stages), Stripe(columns, min(stages, 2))
 
-    def source_template(self, backend: Backend) -> str:
-        """Triton gives one source the matrix units of all three accelerators."""
-        if backend is CPU:
-            return super().source_template(backend)
-        return f"triton/{self.operator}/{self.template}.py.j2"
+    def inverse_precision(self, triton: TritonTraits) -> str:
+        """That of the products which invert a chunk's matrix. The inverse has the inputs' type."""
+        return triton.bf16_precision if self.dtype is BF16 else triton.fp32_precision
 
     def _rows(self, name: str, heads: str, size: int) -> Tensor:
         return Tensor(name, self.dtype, ("batch", "tokens", heads, size), strided=True)
@@ -146,7 +158,11 @@ class DeltaRule(Variant):
 
 @dataclass(frozen=True)
 class WithHopperKernel(DeltaRule):
-    portable: bool = False  # rules that kernel out
+    """A form that is made of matrix products."""
+
+    implementations = (HOPPER, TRITON)
+
+    portable: bool = False  # rules the Hopper kernel out
 
     @property
     def name(self) -> str:
@@ -154,13 +170,11 @@ class WithHopperKernel(DeltaRule):
 
     @property
     def suits_hopper(self) -> bool:
-        """It moves 16 bytes at a time."""
+        """That kernel takes 16-bit values, and moves eight at a time."""
         return self.dtype.size == 2 and self.key_size % 8 == self.value_size % 8 == 0
 
-    def source_template(self, backend: Backend) -> str:
-        if backend is CUDA and self.suits_hopper and not self.portable:
-            return f"hopper/{self.operator}/{self.template}.cu.j2"
-        return super().source_template(backend)
+    def fallback(self) -> Self:
+        return replace(self, portable=True)
 
 
 @dataclass(frozen=True)
@@ -175,15 +189,13 @@ class Chunked(WithHopperKernel):
 
 @dataclass(frozen=True)
 class Recurrent(DeltaRule):
+    """Decoding has no matrix products, so it keeps to compiled kernels, which launch sooner."""
+
     template = "recurrent"
 
-    def value_lanes(self, backend: Backend) -> int:
-        """Of the 32 that keep a wide slab on a GPU. On AMD, 128 registers of state would spill."""
-        return (8 if backend is CUDA else 4) // (1 + (self.key_size > 128))
-
-    def source_template(self, backend: Backend) -> str:
-        """Decoding has no matrix products, and a compiled kernel is launched sooner."""
-        return Variant.source_template(self, backend)
+    def value_lanes(self, dialect: Dialect) -> int:
+        """How many of the 32 lanes that keep a wide stripe lie along its columns."""
+        return dialect.array_registers // (32 if self.key_size > 128 else 16)
 
     @property
     def entries(self) -> tuple[Entry, ...]:
@@ -213,13 +225,14 @@ class StatePass(WithHopperKernel):
 
     @property
     def entries(self) -> tuple[Entry, ...]:
+        chunk_ends = "cumulative chunk counts; if absent, each task computes its own"
         arguments = (
             self._rows("k", "key_heads", self.key_size),
             self._rows("w", "heads", self.key_size),
             self._rows("u", "heads", self.value_size),
             Tensor("g", FLOATS, PER_TOKEN, optional=True, strided=True, doc="summed in a chunk"),
             CU_SEQLENS,
-            Tensor("chunk_ends", INT64, (SEQUENCES,), optional=True, doc="or else tasks count"),
+            Tensor("chunk_ends", INT64, (SEQUENCES,), optional=True, doc=chunk_ends),
             self._states("initial_state", Access.READ),
             self._states("final_state", Access.MUTATE),
             Tensor("h", self.dtype, ("batch", "chunks", "heads", *self.state_shape), Access.OUTPUT),

@@ -17,11 +17,13 @@ from typing import ClassVar
 
 from kernelgen.genscript import spec
 from kernelgen.genscript.arguments import Access, Argument, Entry, Record, Scalar, Tensor
+from kernelgen.genscript.ascend.pipeline import REPORT_WORDS, Kernel, Pipeline
 from kernelgen.genscript.dtypes import BOOL, FP32, FP64, INDICES, INT32, INT64, DType
 from kernelgen.genscript.faults import FAULT_ARGUMENT
 from kernelgen.genscript.rules.model import Optimizer, State, identifier
 from kernelgen.genscript.rules.schedule import Program, compile_program, kernels_of
-from kernelgen.genscript.variant import Operator, Selection, Variant
+from kernelgen.genscript.rules.spell_triton import TritonSpeller
+from kernelgen.genscript.variant import Operator, Selection, Variant, is_in_generator
 
 MAX_KEYS = 2**32 - 1
 MAX_IDS = 2**30  # positions, and a few tiles beyond them, fit 31 bits
@@ -86,8 +88,8 @@ class Lookup(Variant):
             FAULT_ARGUMENT,
             Scalar("call", doc="names this call in a fault"),
             Scalar("batch"),
-            Scalar("most_bags", doc="of any segment"),
-            Scalar("widest", doc="of any segment"),
+            Scalar("most_bags", doc="the most bags in any segment"),
+            Scalar("widest", doc="the largest width of any segment"),
             Scalar("alignment", doc="a power of two that divides every width and output position"),
             Scalar("mean", BOOL),
             Scalar("skip_bad_ids", BOOL),
@@ -95,6 +97,12 @@ class Lookup(Variant):
         doc = "Pool each bag's rows into `output`, and record the ids in `entries` if it is given."
         fixed = ("weights", "widest", "alignment", "mean", "skip_bad_ids")
         return (Entry("lookup", doc, arguments, fixed=fixed),)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        kernels = [Kernel("pool_bags"), Kernel("publish_faults", on_every_core=False)]
+        tile_size = 2048 if self.pooling == "max" else 4096
+        return Pipeline(self.entries[0], kernels, f"cores * {REPORT_WORDS}", tile_size)
 
 
 @dataclass(frozen=True)
@@ -108,13 +116,17 @@ class Sort(Variant):
 
     @property
     def entries(self) -> tuple[Entry, ...]:
+        partition = (
+            "keys from 0 to past the last, at which the input is already partitioned, so that "
+            "each part is sorted separately"
+        )
         arguments = (
             Tensor("entries", INT64, ("id_count",)),
             Tensor("ordered", INT64, ("id_count",), Access.OUTPUT),
-            Scalar("key_bits", doc="no key has more"),
-            Tensor("cuts", INT64, ("cut_count",), optional=True, doc="from 0 to past the last key"),
+            Scalar("key_bits", doc="the most bits that a key has"),
+            Tensor("cuts", INT64, ("cut_count",), optional=True, doc=partition),
         )
-        doc = "The entries in order of their keys, stably. None has to cross a key among `cuts`."
+        doc = "The entries in order of their keys, stably."
         return (Entry("sort", doc, arguments, workspace=True, fixed=("key_bits", "cuts")),)
 
 
@@ -140,11 +152,15 @@ class SampleGradient(Variant):
             Tensor("gradient", self.gradient, ("gradient_count",)),
             Tensor("products", FP32, ("id_count",), Access.MUTATE),
             FAULT_ARGUMENT,
-            Scalar("widest", doc="of any table"),
+            Scalar("widest", doc="the largest width of any table"),
             Scalar("alignment", doc="a power of two that divides every width and output position"),
         )
         doc = "For each id of these tables, the dot product of its row with its output's gradient."
         return (Entry("sample_gradient", doc, arguments),)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.entries[0], [Kernel("multiply_rows")])
 
 
 @dataclass(frozen=True)
@@ -169,7 +185,7 @@ class SquaredNorm(Variant):
             Tensor.of(TABLE, "tables", "table_count"),
             *_run_arguments(self.gradient, self.max_pooled),
             Tensor("squares", FP32, ("module_tables",), Access.MUTATE, doc="by a table's index"),
-            Scalar("widest", doc="of any table"),
+            Scalar("widest", doc="the largest width of any table"),
             Scalar("alignment", doc="a power of two that divides every width and output position"),
             fault,
         )
@@ -177,9 +193,13 @@ class SquaredNorm(Variant):
         fixed = ("tables", "widest", "alignment")
         return (Entry("squared_norm", doc, arguments, workspace=True, fixed=fixed),)
 
+    @property
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.entries[0], [Kernel("square_runs"), Kernel("add_runs")], "id_count")
+
 
 @dataclass(frozen=True)
-class Traced(Variant):
+class RuleKernel(Variant):
     """A kernel that runs methods of a spec. Its template is named after the main one."""
 
     operator: ClassVar[str] = "embedding"
@@ -210,16 +230,27 @@ class Traced(Variant):
         return Path(file) if file else None
 
     @property
+    def is_built_in(self) -> bool:
+        return is_in_generator(self.optimizer.rule)
+
+    @property
     def origin(self) -> str:
         """A user's module is left out, since its name depends on how it was run."""
         name, module = identifier(self.optimizer.name), self.optimizer.rule.__module__
-        return (
-            f"{module}.{name}" if module.startswith("kernelgen.genscript.") else f"the spec {name}"
-        )
+        return f"{module}.{name}" if self.is_built_in else f"the spec {name}"
 
     @property
     def program(self) -> Program:
         return compile_program(self.optimizer, self.template)
+
+    @property
+    def plan_words(self) -> int:
+        """What a Triton kernel keeps for each table: a seed, and the values that its rows share."""
+        return 1 + len(self.program.exported)
+
+    @property
+    def tile_size(self) -> int:
+        return TritonSpeller(self.program).tile_size(self.program.methods[self.template])
 
     @property
     def row_states(self) -> list[State]:
@@ -247,7 +278,7 @@ class Traced(Variant):
 
 
 @dataclass(frozen=True)
-class Update(Traced):
+class Update(RuleKernel):
     template = "update"
 
     gradient: DType = FP32
@@ -268,10 +299,10 @@ class Update(Traced):
             Tensor("receipt", INT64, (1,), Access.MUTATE, doc="every launch stores `ticket` here"),
             *_run_arguments(self.gradient, self.max_pooled),
             Tensor("factors", FP32, ("module_tables",), optional=True, doc="scale the gradients"),
-            Tensor("row_ids", INT64, ("row_count",), optional=True, doc="if rows are cached"),
+            Tensor("row_ids", INT64, ("row_count",), optional=True, doc="each cached row's id"),
             FAULT_ARGUMENT,
             Scalar("row_count"),
-            Scalar("widest", doc="of any table"),
+            Scalar("widest", doc="the largest width of any table"),
             Scalar("alignment", doc="a power of two that divides every width and output position"),
             Scalar("advance", INT32, doc="added to the step count first"),
             Scalar("stochastic", BOOL, doc="whether 16-bit results are rounded at random"),
@@ -284,9 +315,15 @@ class Update(Traced):
         doc = "Sum the gradients of each row that the entries name, and update it once."
         return (Entry("update", doc, arguments, workspace=True, fixed=fixed),)
 
+    @property
+    def pipeline(self) -> Pipeline:
+        kernels = [Kernel("plan_update", on_every_core=False), Kernel("update_runs")]
+        words = f"table_count * {self.plan_words}"
+        return Pipeline(self.entries[0], kernels, words, self.tile_size)
+
 
 @dataclass(frozen=True)
-class ReadScale(Traced):
+class ReadScale(RuleKernel):
     template = "read_scale"
 
     @property
@@ -305,27 +342,44 @@ class ReadScale(Traced):
         doc = "For each id in range, the factor by which the coming step's lookup reads its row."
         return (Entry("read_scale", doc, arguments),)
 
+    @property
+    def pipeline(self) -> Pipeline:
+        kernels = [Kernel("plan_scales", on_every_core=False), Kernel("scale_ids")]
+        return Pipeline(self.entries[0], kernels, f"segment_count * {self.plan_words}")
+
 
 @dataclass(frozen=True)
-class Sweep(Traced):
+class Sweep(RuleKernel):
     template = "sweep"
 
     @property
     def entries(self) -> tuple[Entry, ...]:
+        swept = "the step at which each table was last swept"
         arguments: tuple[Argument, ...] = (
             Tensor("weights", self.weights, ("weight_count",), Access.MUTATE),
             *self.state_arguments(self.optimizer.states, Access.MUTATE),
             Tensor.of(TABLE, "tables", "table_count"),
             self.settings_argument(Access.MUTATE),
             Tensor("clock", INT64, (2,), doc="the step count and rounding seed"),
-            Tensor("swept", INT64, ("module_tables",), Access.MUTATE, doc="for which step, last"),
-            Tensor("row_ids", INT64, ("row_count",), optional=True, doc="if rows are cached"),
+            Tensor("swept", INT64, ("module_tables",), Access.MUTATE, doc=swept),
+            Tensor("row_ids", INT64, ("row_count",), optional=True, doc="each cached row's id"),
             FAULT_ARGUMENT,
             Scalar("row_count"),
             Scalar("stochastic", BOOL, doc="whether 16-bit results are rounded at random"),
         )
         doc = "Visit every row of each table whose sweep is due before the coming step, once."
         return (Entry("sweep", doc, arguments, workspace=True),)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        kernels = [
+            Kernel("plan_sweep", on_every_core=False),
+            Kernel("sweep_tables"),
+            Kernel("finish_sweep", on_every_core=False),
+        ]
+        maxima = len(self.program.methods["sweep"].largest)
+        words = f"table_count * ({self.plan_words} + cores * {maxima})"
+        return Pipeline(self.entries[0], kernels, words, self.tile_size)
 
 
 def _run_arguments(gradient: DType, max_pooled: bool) -> Iterator[Tensor]:
@@ -365,7 +419,7 @@ def variants(selection: Selection) -> Iterator[Variant]:
 def is_prebuilt(variant: Variant) -> bool:
     if isinstance(variant, SampleGradient):
         return variant.weights is FP32
-    if not isinstance(variant, Traced):
+    if not isinstance(variant, RuleKernel):
         return True
     common = ("SGD", "Adagrad", "Adam", "Accumulate") if variant.weights is FP32 else ()
     return variant.optimizer.name in ("RowwiseAdagrad", *common)
@@ -376,4 +430,5 @@ OPERATOR = Operator(
     "Table-batched embeddings with fused optimizers.",
     variants,
     is_prebuilt,
+    takes_optimizers=True,
 )

@@ -51,7 +51,7 @@ class QuantizedLookup(Variant):
             FAULT_ARGUMENT,
             Scalar("call", doc="names this call in a fault"),
             Scalar("batch"),
-            Scalar("widest", doc="of any segment"),
+            Scalar("widest", doc="the largest width of any segment"),
             Scalar("alignment", doc="a power of two that divides every width and output position"),
             Scalar("row_alignment", doc="a power of two that divides every row's position"),
             Scalar("mean", BOOL),

@@ -69,9 +69,9 @@ class Setting:
 
     name: str
     kind: Kind
-    default: float | None = field(default=None, repr=False, compare=False)
-    least: float = field(default=-math.inf, repr=False, compare=False)
-    below: float | None = field(default=None, repr=False, compare=False)
+    default: float | None = field(default=None, compare=False)
+    least: float = field(default=-math.inf, compare=False)
+    below: float | None = field(default=None, compare=False)
     is_optional: bool = False
     is_on: bool = True
     is_state: bool = False  # declared `PerTable`: sweeps write it, where users write the others
@@ -111,16 +111,6 @@ class Optimizer:
     switches: tuple[Switch, ...]
     states: tuple[State, ...]
     rule: type
-
-    def __repr__(self) -> str:
-        """A variant's spec hash is made from this, so it covers what the methods compute."""
-        from kernelgen.genscript.rules.schedule import mathematics_hash  # which imports this module
-
-        try:
-            mathematics = mathematics_hash(self)
-        except SpecError:  # rendering reports it
-            mathematics = "faulty"
-        return f"Optimizer{self.name, self.settings, self.switches, self.states, mathematics}"
 
     @property
     def snake_name(self) -> str:
@@ -168,8 +158,7 @@ def with_distinct_names(specs: Iterable[Optimizer]) -> tuple[Optimizer, ...]:
     return tuple(found.values())
 
 
-def parse_optimizer(rule: type, place: str) -> Optimizer:
-    """`place` is the file and line of the class, for errors."""
+def parse_optimizer(rule: type) -> Optimizer:
     try:
         if not callable(getattr(rule, "update", None)):
             raise SpecError("it needs a method update(self, w, g)")
@@ -187,7 +176,7 @@ def parse_optimizer(rule: type, place: str) -> Optimizer:
             if name not in hints and _declares_a_field(member):
                 raise SpecError(f"{name!r} needs an annotation: `{name}: type`, not only `=`")
     except (SpecError, NameError) as error:
-        raise SpecError(f"{place}: in {rule.__name__}: {error}") from None
+        raise SpecError(f"in {rule.__name__}: {error}") from None
     return Optimizer(
         rule.__name__,
         tuple(each for each in fields if isinstance(each, Setting)),

@@ -4,7 +4,6 @@ Uniform values are computed once for each table. A stage computes its per-row va
 one pass over the row's elements. A value that depends on a row sum belongs to a later stage.
 """
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.rules.expressions import FIRST_HALF, GRADIENT, Rank, Value
 from kernelgen.genscript.rules.model import Optimizer, Setting, State
 from kernelgen.genscript.rules.naming import name_values
+from kernelgen.genscript.rules.ranges import check_state_types
 from kernelgen.genscript.rules.trace import Trace, trace
 
 
@@ -74,6 +74,7 @@ def kernels_of(optimizer: Optimizer) -> list[str]:
 def compile_program(optimizer: Optimizer, kernel: str = "update") -> Program:
     present = (name for name in _KERNELS[kernel] if hasattr(optimizer.rule, name))
     traces = {name: trace(optimizer, name) for name in present}
+    check_state_types(optimizer)
     roots = [root for each in traces.values() for root in _roots(each)]
     values = _in_order(roots)
     if FIRST_HALF in set(values) and kernel != "sweep":
@@ -97,8 +98,8 @@ def compile_program(optimizer: Optimizer, kernel: str = "update") -> Program:
 
 
 @cache
-def mathematics_hash(optimizer: Optimizer) -> str:
-    """Of all that the methods compute, whatever their variables are called."""
+def describe_mathematics(optimizer: Optimizer) -> list[object]:
+    """All that the methods compute, whatever their variables are called."""
     facts: list[object] = []
     for kernel in kernels_of(optimizer):
         for name, method in compile_program(optimizer, kernel).methods.items():
@@ -106,7 +107,7 @@ def mathematics_hash(optimizer: Optimizer) -> str:
             places = {value: place for place, value in enumerate(_in_order(roots))}
             facts += [name, *method.assigned, *method.largest, [places[root] for root in roots]]
             facts += [(v.op, v.payload, [places[each] for each in v.operands]) for v in places]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return facts
 
 
 def _mistake(optimizer: Optimizer, method: str, problem: str) -> SpecError:

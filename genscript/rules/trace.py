@@ -8,13 +8,13 @@ from numbers import Real
 from types import FrameType
 from typing import Any
 
-from kernelgen.genscript import spec
 from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.rules import expressions
 from kernelgen.genscript.rules.expressions import GRADIENT, WEIGHT, Kind, Rank, Value, convert, lift
 from kernelgen.genscript.rules.model import Optimizer, Setting, State
 
-_LANGUAGE = (__name__, expressions.__name__, spec.__name__)
+# The modules whose frames are not the user's.
+_LANGUAGE = (__name__, expressions.__name__, "kernelgen.genscript.spec")
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +71,7 @@ def _trace(optimizer: Optimizer, method: str) -> Trace:
     names: dict[Value, str] = {}
     results: dict[Value, str] = {}
 
-    class Traced(optimizer.rule):  # type: ignore[name-defined,misc]
+    class Symbolic(optimizer.rule):  # type: ignore[name-defined,misc]
         def __getattr__(self, name: str) -> Any:
             if name in states:
                 raise SpecError(f"{method} cannot use the state {name!r}")
@@ -101,7 +101,7 @@ def _trace(optimizer: Optimizer, method: str) -> Trace:
             if isinstance(returned, Value) and frame.f_code.co_name.isidentifier():
                 results.setdefault(returned, _name_of_result(frame))
 
-    instance = object.__new__(Traced)
+    instance = object.__new__(Symbolic)
     object.__setattr__(instance, "__dict__", fields)
     code = getattr(optimizer.rule, method).__code__
     sys.setprofile(collect_names)

@@ -79,7 +79,7 @@ KERNELGEN_INLINE int last_begun(int first, int last, const Predicate& has_begun)
   return first;
 }
 
-// Deals a workspace out. Over a null pointer it only measures.
+// Divides a workspace into arrays. Over a null pointer it only measures.
 struct Arena {
   char* base;
   int64_t used = 0;

@@ -7,11 +7,10 @@ They run on the best thing that is here:
   last test, `lowering_stage.py` lowers the kernels that were launched for a 910B and a 950.
 
 An operator joins by listing `ASCEND` among its backends and having
-`templates/ascend/<operator>/<template>.py.j2`, with a host function for each entry. That takes the
+`templates/triton/<operator>/<template>.py.j2`, with a host function for each entry. That takes the
 entry's arguments and named sizes by keyword, outputs included:
 
-    {% include "triton/platform/ascend.py.j2" %}
-    {% include "triton/platform/ascend_faults.py.j2" %}
+    {% include "triton/platform.py.j2" %}
 
     @triton.jit
     def scale_rows(x, y, reports, call: tl.int64, rows: tl.int64, TILE: tl.constexpr):
@@ -24,8 +23,8 @@ entry's arguments and named sizes by keyword, outputs included:
         with reporting(fault) as reports:
             scale_rows[grid(x.device, rows)](x, y, reports, call, rows, TILE=1024)
 
-A template that sets a `pipeline`, as the embedding's do, has its signatures and host function
-written for it, and gets a C++ launcher.
+`report` and `reporting` are there if the variant has `fault_codes`. A variant with a `pipeline`, as
+the embedding's have, gets its signatures and host function written for it, and a C++ launcher.
 
 A kernel with `tl.dot` takes `grid(..., cube=True)`. The chips have no fp64, and a 910B no unsigned
 types wider than a byte. The interpreter takes tens of microseconds an operation, whatever the

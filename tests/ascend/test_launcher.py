@@ -16,7 +16,7 @@ from kernelgen.genscript.backends import ASCEND
 from kernelgen.genscript.dtypes import FP16
 from kernelgen.genscript.operators.embedding import Lookup, SampleGradient
 from kernelgen.genscript.output import write_files
-from kernelgen.genscript.render import pipeline_of, render_launcher, render_variant
+from kernelgen.genscript.render import render_launcher, render_variant
 from tests.ascend import lowering, recording
 from tests.ascend.recording import FIRST_KERNEL, STREAM, SYNC_ADDRESS, WORKSPACE
 
@@ -51,7 +51,7 @@ def one_variant_of_each_pipeline():
     for operator, variants in Request().variants().items():
         for variant in variants if ASCEND in operator.backends else ():
             found.setdefault(variant.source_template(ASCEND), variant)
-    return [variant for variant in found.values() if pipeline_of(variant)]
+    return [variant for variant in found.values() if variant.pipeline]
 
 
 class Rendered(NamedTuple):
@@ -67,7 +67,7 @@ def rendered(request, tmp_path_factory):
     variants = one_variant_of_each_pipeline()
     files = {}
     for variant in variants:
-        files |= render_variant(variant, ASCEND) | render_launcher(variant, target)
+        files |= render_variant(variant, ASCEND) | render_launcher(variant, ASCEND, target)
     write_files(files, folder)
     sources = {v: folder / "ascend" / v.operator / v.source_name(ASCEND) for v in variants}
     launchers = {v: path.with_name(f"{v.name}_launcher.cpp") for v, path in sources.items()}
@@ -103,7 +103,7 @@ def test_block_matches_the_lowered_kernel(rendered):
         lowering.in_worker(compile_ahead, variant, source, target, print)
         values = distinct_values(variant)
         status, calls = rendered.recorder.launch(variant, values, CORES)
-        kernels = pipeline_of(variant).kernels
+        kernels = variant.pipeline.kernels
         assert (status, len(calls)) == (0, len(kernels))
 
         values |= {f"has_{name}": int(value != 0) for name, value in values.items()}

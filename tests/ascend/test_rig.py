@@ -8,15 +8,17 @@ import jinja2
 import pytest
 import torch
 
-from kernelgen.genscript.faults import FAULT
+from kernelgen.genscript.ascend.pipeline import REPORT_WORDS
+from kernelgen.genscript.backends import ASCEND
+from kernelgen.genscript.dtypes import FP32
+from kernelgen.genscript.operators.embedding import Lookup
 from kernelgen.genscript.render import TEMPLATES
 from kernelgen.runtime.faults import Fault, FaultMonitor
 from kernelgen.runtime.launch import import_file
 from tests.ascend import interpreter, lowering, lowering_stage, simulated
 
 SOURCE = """
-{% include "triton/platform/ascend.py.j2" %}
-{% include "triton/platform/ascend_faults.py.j2" %}
+{% include "triton/platform.py.j2" %}
 
 @triton.jit
 def square(x, y, count, TILE: tl.constexpr):
@@ -38,8 +40,9 @@ def find_negative(x, reports, count: tl.int64):
 def source(tmp_path_factory):
     loader = jinja2.FileSystemLoader(TEMPLATES)
     template = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
+    context = {"variant": Lookup(FP32), "backend": ASCEND, "REPORT_WORDS": REPORT_WORDS}
     path = tmp_path_factory.mktemp("rig") / "kernels.py"
-    path.write_text(template.from_string(SOURCE).render(fault=FAULT))
+    path.write_text(template.from_string(SOURCE).render(**context))
     return path
 
 

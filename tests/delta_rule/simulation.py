@@ -2,6 +2,7 @@
 
 import ctypes
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -10,8 +11,8 @@ import torch
 from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.build.unit import digest
 from kernelgen.delta_rule.faults import monitor_of
-from kernelgen.genscript.backends import CUDA
-from kernelgen.genscript.operators.delta_rule import WithHopperKernel
+from kernelgen.genscript.backends import HIP
+from kernelgen.genscript.operators.delta_rule import HOPPER, TRITON, WithHopperKernel
 from kernelgen.runtime import loader
 from kernelgen.runtime.devices import RUNTIMES
 from tests.ascend import interpreter, toolkit
@@ -32,11 +33,11 @@ class HopperToolchain(HostToolchain):
 
 @contextmanager
 def emulated_hopper():
-    """The emulator takes HIP's spelling, so the HIP backend is given CUDA's template."""
-    choose = WithHopperKernel.source_template
+    """The emulator takes HIP's spelling, so the HIP backend is given the Hopper kernels."""
+    on_hip = replace(HOPPER, backends=(HIP,), targets=None)
     with (
         patch.dict(TOOLCHAINS, hip=HopperToolchain()),
-        patch.object(WithHopperKernel, "source_template", lambda variant, _: choose(variant, CUDA)),
+        patch.object(WithHopperKernel, "implementations", (on_hip, TRITON)),
         patch.object(loader, "_load", loader._load.__wrapped__),
         standing_in(EmulatedRuntime(32, ("-O1",))) as device,
     ):

@@ -57,9 +57,9 @@ def test_each_step_of_a_decoding_loop_reads_its_own_tensors(device, in_place):
 
 
 def test_a_sequence_decodes_to_the_same_bits_in_a_large_batch(device, backend):
-    """On a GPU, that takes wider slabs."""
+    """On a GPU, that takes wider stripes."""
     if backend.name == "ascend":
-        pytest.skip("its slabs have one width")
+        pytest.skip("its stripes have one width")
     inputs = make_inputs(device, [2] * 104, heads=(1, 4))
     first = {name: x[:1] if torch.is_tensor(x) else x for name, x in inputs.items()}
     together, alone = (recurrent(**each, output_final_state=True) for each in (inputs, first))

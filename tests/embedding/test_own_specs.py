@@ -200,7 +200,7 @@ def test_a_mistake_in_a_whole_method_is_reported_at_its_head(signature, result, 
 )
 def test_a_mistaken_field_is_named(field, message):
     source = f"@spec.optimizer\nclass Mine:\n  {field}\n  def update(self, w, g): return w"
-    with pytest.raises(spec.SpecError, match=f"<cell 3>:1: in Mine: .*{re.escape(message)}"):
+    with pytest.raises(spec.SpecError, match=f"in Mine: .*{re.escape(message)}"):
         run_cell(source)
 
 

@@ -7,9 +7,7 @@ from typing import Any
 
 from kernelgen.build.compile import Progress
 from kernelgen.genscript.ascend.chips import LaunchTarget
-from kernelgen.genscript.ascend.pipeline import tile_shape
 from kernelgen.genscript.errors import BuildError
-from kernelgen.genscript.render import pipeline_of
 from kernelgen.genscript.variant import Variant
 
 # What a compiled kernel may ask of its launcher, and the rendered one does not provide.
@@ -24,11 +22,11 @@ _UNSUPPORTED = (
 
 def compile_ahead(variant: Variant, source: Path, target: LaunchTarget, progress: Progress) -> None:
     """Write each kernel's object file beside `source`. Their tile serves rows of any width."""
-    if (pipeline := pipeline_of(variant)) is None:
+    if (pipeline := variant.pipeline) is None:
         return
     triton, backends = import_module("triton"), import_module("triton.backends.compiler")
     functions = runpy.run_path(str(source))
-    constants = dict(zip(("ROWS", "COLUMNS"), tile_shape(pipeline.tile_size), strict=True))
+    constants = dict(zip(("ROWS", "COLUMNS"), pipeline.general_tile, strict=True))
     signature = {each.name: each.triton_type for each in pipeline.parameters}
     signature |= dict.fromkeys(constants, "constexpr")
     for kernel in pipeline.kernels:

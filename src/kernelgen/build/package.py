@@ -1,7 +1,5 @@
 """The build step: render a package, compile its common variants, then load and verify each."""
 
-import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,24 +10,32 @@ from kernelgen.build.stamps import generator_digest, write_stamp
 from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.build.unit import Unit
 from kernelgen.build.verify import open_library
-from kernelgen.genscript.backends import (
-    ASCEND,
-    BACKENDS,
-    Backend,
-)
-from kernelgen.genscript.errors import KernelgenError, UnsupportedToolchain
+from kernelgen.genscript.backends import BACKENDS, Backend
+from kernelgen.genscript.errors import UnsupportedToolchain
 from kernelgen.genscript.operators import find_operator
-from kernelgen.genscript.output import Files, leftover_files, stale_files, write_files
+from kernelgen.genscript.output import (
+    Files,
+    leftover_files,
+    rendered_from,
+    stale_files,
+    write_files,
+)
 from kernelgen.genscript.render import render_package
 from kernelgen.genscript.variant import Variant
 
 
 def _rendered(request: Request, folder: Path) -> tuple[Files, list[str]]:
-    """The files, and those in `folder` that they supersede."""
+    """The files, and those in `folder` that they supersede. Naming variants supersedes none."""
     backends, variants = request.chosen_backends(), request.variants()
-    files = render_package(backends, variants, request.launch_target())
-    whole = [f"{backend.name}/{operator.name}" for backend in backends for operator in variants]
-    return files, [] if request.names_variants else leftover_files(files, folder, whole)
+    homes = [f"{backend.name}/{operator.name}" for backend in backends for operator in variants]
+    if not request.names_variants:
+        files = render_package(backends, variants, request.launch_target())
+        return files, leftover_files(files, folder, homes)
+    kept = {
+        home: [path.stem for path in rendered_from("python/binding.py.j2", folder / home)]
+        for home in homes
+    }
+    return render_package(backends, variants, request.launch_target(), kept), []
 
 
 def find_stale(request: Request, folder: Path) -> list[str]:
@@ -61,6 +67,7 @@ def build(request: Request, folder: Path, progress: Progress) -> None:
         for backend, variant in wanted
         if variant.is_compiled(backend)
         for target in request.targets(backend)
+        if variant.implementation(backend).serves(target)
     }
     compile_units(
         {unit: unit.prebuilt for unit in units if not unit.prebuilt.exists()}, folder, progress
@@ -76,22 +83,22 @@ def build(request: Request, folder: Path, progress: Progress) -> None:
     progress(f"loaded and verified {len(units)} libraries")
     if launch_target := request.launch_target():
         for backend, variant in wanted:
-            if backend is ASCEND:
+            if backend.has_launchers:
                 compile_ahead(variant, _source(folder, backend, variant), launch_target, progress)
 
 
 def _source(folder: Path, backend: Backend, variant: Variant) -> Path:
-    return folder / backend.name / variant.operator / variant.source_name(backend)
+    return folder / variant.folder(backend) / variant.source_name(backend)
 
 
 def _wanted(request: Request, progress: Progress) -> Iterator[tuple[Backend, Variant]]:
     """The variants to build, on each backend whose toolchain allows it."""
-    insisted = request.named_backends() or [BACKENDS[name] for name in _backends_from_environment()]
+    required = request.required_backends()
     operators = request.variants()
-    for backend in insisted or BACKENDS.values():
+    for backend in required or BACKENDS.values():
         toolchain = TOOLCHAINS[backend.name]
         if not toolchain.is_present():
-            if insisted:
+            if required:
                 raise toolchain.missing()
             progress(f"skipping {backend.name}, which has no toolchain here: {toolchain.remedy}")
             continue
@@ -105,12 +112,3 @@ def _wanted(request: Request, progress: Progress) -> Iterator[tuple[Backend, Var
             for variant in variants if backend in operator.backends else ():
                 if request.names_variants or operator.is_prebuilt(variant):
                     yield backend, variant
-
-
-def _backends_from_environment() -> list[str]:
-    names = re.findall(r"[^\s,;]+", os.environ.get("KERNELGEN_BACKENDS", "").lower())
-    if unknown := [name for name in names if name not in BACKENDS]:
-        raise KernelgenError(
-            f"KERNELGEN_BACKENDS names {unknown[0]!r}; the backends are {', '.join(BACKENDS)}"
-        )
-    return names

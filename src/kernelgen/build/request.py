@@ -1,5 +1,6 @@
 """What a user asked to render or build, from the names that they typed."""
 
+import os
 import re
 import runpy
 import traceback
@@ -10,17 +11,7 @@ from pathlib import Path
 from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.genscript import spec
 from kernelgen.genscript.ascend.chips import LaunchTarget
-from kernelgen.genscript.backends import (
-    ASCEND,
-    BACKENDS,
-    CPU,
-    CUDA,
-    HIP,
-    Backend,
-    Target,
-    cuda_target,
-    hip_target,
-)
+from kernelgen.genscript.backends import BACKENDS, Backend, Target
 from kernelgen.genscript.dtypes import FLOATS, DType
 from kernelgen.genscript.errors import KernelgenError, SpecError
 from kernelgen.genscript.operators import find_operator, operator_names
@@ -46,8 +37,14 @@ class Request:
         return bool(self.spec_files or self.optimizers or self.weights_dtypes)
 
     @property
-    def _parsed_arch(self) -> tuple[Backend | None, Target | LaunchTarget | None]:
-        return (None, None) if self.arch is None else _parse_arch(self.arch, self.launch_mode)
+    def _arch_backend(self) -> Backend | None:
+        if self.arch is None:
+            return None
+        for backend in BACKENDS.values():
+            if re.fullmatch(backend.arch_pattern, folded(self.arch)):
+                return backend
+        examples = ", ".join(backend.arch_example for backend in BACKENDS.values())
+        raise KernelgenError(f"there is no arch {self.arch!r}; they have names like {examples}")
 
     def chosen_backends(self) -> list[Backend]:
         return self.named_backends() or list(BACKENDS.values())
@@ -55,25 +52,31 @@ class Request:
     def named_backends(self) -> list[Backend]:
         """An arch implies its backend."""
         named = [BACKENDS[name] for name in dict.fromkeys(self.backends)]
-        owner, _ = self._parsed_arch
-        if owner is None:
-            return named
-        if named and owner not in named:
+        if (owner := self._arch_backend) and named and owner not in named:
             raise KernelgenError(f"--arch {self.arch} needs --backend {owner.name}")
-        return named or [owner]
+        return named or ([owner] if owner else [])
+
+    def required_backends(self) -> list[Backend]:
+        """Those that a build must not skip: the named ones, or else KERNELGEN_BACKENDS."""
+        if named := self.named_backends():
+            return named
+        names = re.findall(r"[^\s,;]+", os.environ.get("KERNELGEN_BACKENDS", "").lower())
+        if unknown := [name for name in names if name not in BACKENDS]:
+            raise KernelgenError(
+                f"KERNELGEN_BACKENDS names {unknown[0]!r}; the backends are {', '.join(BACKENDS)}"
+            )
+        return [BACKENDS[name] for name in names]
 
     def launch_target(self) -> LaunchTarget | None:
-        _, target = self._parsed_arch
-        if isinstance(target, LaunchTarget):
-            return target
+        if self.arch and (owner := self._arch_backend) and owner.has_launchers:
+            return LaunchTarget.parse(self.arch, self.launch_mode)
         if self.launch_mode:
             raise KernelgenError("--launch-mode needs an Ascend chip, such as --arch Ascend910B4")
         return None
 
     def targets(self, backend: Backend) -> list[Target]:
-        owner, target = self._parsed_arch
-        if owner is backend and isinstance(target, Target):
-            return [target]
+        if self.arch and self._arch_backend is backend:
+            return [backend.target_for(folded(self.arch))]
         return TOOLCHAINS[backend.name].install_targets()
 
     def chosen_optimizers(self) -> tuple[Optimizer, ...]:
@@ -89,25 +92,10 @@ class Request:
     def variants(self) -> dict[Operator, list[Variant]]:
         dtypes = tuple(map(DType.parse, self.weights_dtypes)) or FLOATS
         selection = Selection(self.chosen_optimizers(), dtypes)
-        about_optimizers = self.spec_files or self.optimizers
-        names = self.operators or (["embedding"] if about_optimizers else operator_names())
-        operators = map(find_operator, names)
+        operators = list(map(find_operator, self.operators or operator_names()))
+        if not self.operators and (self.spec_files or self.optimizers):
+            operators = [each for each in operators if each.takes_optimizers]
         return {each: list(dict.fromkeys(each.variants(selection))) for each in operators}
-
-
-def _parse_arch(text: str, launch_mode: str | None) -> tuple[Backend, Target | LaunchTarget]:
-    name = folded(text)
-    if name in CPU.targets:
-        return CPU, CPU.targets[name]
-    if re.fullmatch(r"sm(\d{2,3}|90a)", name):  # sm_90 is always built as sm_90a
-        return CUDA, cuda_target(int(name.strip("sma")))
-    if re.fullmatch(r"gfx[\da-f]{3,4}", name):
-        return HIP, hip_target(name)
-    if re.match(r"ascend|9\d\d", name):
-        return ASCEND, LaunchTarget.parse(text, launch_mode)
-    raise KernelgenError(
-        f"there is no arch {text!r}; they have names like Ascend910B4, gfx942, sm_90 and avx2"
-    )
 
 
 def folded(name: str) -> str:
@@ -119,15 +107,14 @@ def _read_specs(path: Path) -> tuple[Optimizer, ...]:
     """Run a user's file, and return the specs that it defines."""
     try:
         found = spec.specs_in(runpy.run_path(str(path), run_name=path.stem))
-    except SpecError:
-        raise
     except SyntaxError as error:
         place = f"{error.filename}:{error.lineno}" if error.filename else path
         raise SpecError(f"{place}: {error.msg}") from None
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(path)]
-        raise SpecError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from None
+        problem = error if isinstance(error, SpecError) else f"{type(error).__name__}: {error}"
+        raise SpecError(f"{path}{''.join(lines[-1:])}: {problem}") from None
     if not found:
         raise SpecError(f"{path} defines no class decorated with @spec.optimizer")
     return found

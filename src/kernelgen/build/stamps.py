@@ -14,7 +14,7 @@ _PACKAGE = Path(__file__).parent.parent
 
 def write_stamp(variant: Variant, backend: Backend, folder: Path) -> None:
     """A user's spec gets none, since its code can change while the generator's does not."""
-    if variant.origin.startswith("kernelgen.genscript."):
+    if variant.is_built_in:
         path = _stamp_path(variant, backend, folder)
         path.write_text(_stamp(variant, backend, path.parent))
 
@@ -28,7 +28,7 @@ def is_stamped(variant: Variant, backend: Backend, folder: Path) -> bool:
 
 
 def _stamp_path(variant: Variant, backend: Backend, folder: Path) -> Path:
-    return folder / backend.name / variant.operator / f"{variant.name}.stamp"
+    return folder / variant.folder(backend) / f"{variant.name}.stamp"
 
 
 def _stamp(variant: Variant, backend: Backend, home: Path) -> str:

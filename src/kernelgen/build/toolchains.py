@@ -52,6 +52,8 @@ def _torch_versions() -> dict[str, object]:
 class Toolchain:
     backend: Backend
     remedy: str  # what to do when it is missing
+    place_variable = ""
+    misplaced = ""  # what to say when that variable leads to no compiler
     version_variable = ""
     torch_attribute = ""  # of torch.version
     version_pattern = ""  # in the compiler's --version
@@ -73,12 +75,19 @@ class Toolchain:
         return compiler
 
     def missing(self) -> UnsupportedToolchain:
-        needed = self.backend.requirement
-        return UnsupportedToolchain(
+        sentences = [
             f"the {self.backend.name} backend has no prebuilt library for this, and no toolchain "
             f"was found to compile one: {self.remedy}"
-            + (f". It needs {needed}, because {needed.reason}" if needed else "")
-        )
+        ]
+        if needed := self.backend.requirement:
+            sentences.append(f"It needs {needed}, because {needed.reason}")
+        if chosen := self.chosen_place():
+            sentences.append(self.misplaced.format(chosen))
+        return UnsupportedToolchain(". ".join(sentences))
+
+    def chosen_place(self) -> str:
+        """Where the user says that the compiler is. Then PATH is not searched."""
+        return os.environ.get(self.place_variable, "").strip()
 
     def identity(self) -> str:
         """Changes whenever the compiler does."""
@@ -121,9 +130,10 @@ class Toolchain:
 class CpuToolchain(Toolchain):
     backend = CPU
     remedy = "install g++ or clang++ with OpenMP, or set CXX"
+    place_variable, misplaced = "CXX", "CXX is {!r}, not found"
 
     def compiler(self) -> list[str] | None:
-        if chosen := os.environ.get("CXX", "").strip():
+        if chosen := self.chosen_place():
             try:
                 words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
             except ValueError as error:
@@ -132,10 +142,6 @@ class CpuToolchain(Toolchain):
             return program and [*program, *words[1:]]
         return first_program("g++", "c++", "clang++")
 
-    def missing(self) -> UnsupportedToolchain:
-        error, chosen = super().missing(), os.environ.get("CXX", "").strip()
-        return UnsupportedToolchain(f"{error}. CXX is {chosen!r}, not found") if chosen else error
-
     def install_targets(self) -> list[Target]:
         is_x86 = platform.machine() == "x86_64"
         return [each for each in CPU.targets.values() if bool(each.cpu_features) == is_x86]
@@ -143,26 +149,19 @@ class CpuToolchain(Toolchain):
 
 class GpuToolchain(Toolchain):
     program: str
-    home_variable: str
     usual_home: str
 
     def compiler(self) -> list[str] | None:
-        if home := os.environ.get(self.home_variable):
+        if home := self.chosen_place():
             return first_program(f"{home}/bin/{self.program}")
         return first_program(self.program, f"{self.usual_home}/bin/{self.program}")
-
-    def missing(self) -> UnsupportedToolchain:
-        error = super().missing()
-        if home := os.environ.get(self.home_variable):  # then PATH is not searched
-            found = f"{self.home_variable} is {home}, which has no bin/{self.program}"
-            return UnsupportedToolchain(f"{error}. {found}")
-        return error
 
 
 class CudaToolchain(GpuToolchain):
     backend = CUDA
     remedy = "install the CUDA toolkit and put nvcc on PATH, or set CUDA_HOME"
-    program, home_variable, usual_home = "nvcc", "CUDA_HOME", "/usr/local/cuda"
+    program, usual_home = "nvcc", "/usr/local/cuda"
+    place_variable, misplaced = "CUDA_HOME", "CUDA_HOME is {}, which has no bin/nvcc"
     version_variable = "KERNELGEN_CUDA_VERSION"
     torch_attribute = "cuda"
     version_pattern = r"release (\d+\.\d+)"
@@ -176,7 +175,8 @@ class CudaToolchain(GpuToolchain):
 class HipToolchain(GpuToolchain):
     backend = HIP
     remedy = "install ROCm and put hipcc on PATH, or set ROCM_PATH"
-    program, home_variable, usual_home = "hipcc", "ROCM_PATH", "/opt/rocm"
+    program, usual_home = "hipcc", "/opt/rocm"
+    place_variable, misplaced = "ROCM_PATH", "ROCM_PATH is {}, which has no bin/hipcc"
     version_variable = "KERNELGEN_ROCM_VERSION"
     torch_attribute = "hip"
     version_pattern = r"HIP version: (\S+)"

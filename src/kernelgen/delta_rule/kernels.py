@@ -1,7 +1,7 @@
 """Checks the sizes that choose a variant, and keeps the kernel that they chose."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -12,20 +12,17 @@ from torch.compiler import is_compiling
 
 from kernelgen.delta_rule.faults import monitor_of, raise_fault
 from kernelgen.delta_rule.options import Options
-from kernelgen.genscript.backends import CUDA
 from kernelgen.genscript.dtypes import FLOATS
-from kernelgen.genscript.errors import UnsupportedToolchain
 from kernelgen.genscript.operators.delta_rule import (
     MAX_HEAD_SIZE,
     MAX_HEADS,
     MAX_ROWS,
     MAX_STATES,
     DeltaRule,
-    WithHopperKernel,
 )
 from kernelgen.runtime.devices import backend_for
 from kernelgen.runtime.faults import FaultMonitor
-from kernelgen.runtime.loader import load, torch_dtype
+from kernelgen.runtime.loader import load, runnable, torch_dtype
 from kernelgen.runtime.memory import allocate
 
 _DTYPES = {torch_dtype(each): each for each in FLOATS}
@@ -136,25 +133,10 @@ def _kernel(
     for label, size in (("k", key_size), (name, value_size)):
         if not 1 <= size <= MAX_HEAD_SIZE:
             raise ValueError(f"the head size of {label} must be 1 to {MAX_HEAD_SIZE}, got {size}")
-    variant = form(_DTYPES[dtype], key_size, value_size, bool(v_first))
-    backend = backend_for(device)
-    if backend is CUDA and isinstance(variant, WithHopperKernel) and variant.suits_hopper:
-        variant = replace(
-            variant, portable=variant.portable or not _can_use_hopper(variant, device)
-        )
+    variant = runnable(form(_DTYPES[dtype], key_size, value_size, bool(v_first)), device)
     binding, state_dtype = load(variant, device), torch_dtype(variant.state_dtype)
-    is_hopper = variant.source_template(backend).startswith("hopper/")
-    return Kernel(variant, binding, monitor_of(device), state_dtype, device, is_hopper)
-
-
-def _can_use_hopper(variant: WithHopperKernel, device: torch.device) -> bool:
-    if torch.cuda.get_device_capability(device) != (9, 0):
-        return False
-    try:
-        load(variant, device).library.path(device)
-    except UnsupportedToolchain:  # not prebuilt, and there is no nvcc
-        return False
-    return True
+    needs_aligned_rows = variant.implementation(backend_for(device)).row_alignment > 1
+    return Kernel(variant, binding, monitor_of(device), state_dtype, device, needs_aligned_rows)
 
 
 def wants_gradient(tensors: tuple[object, ...]) -> bool:

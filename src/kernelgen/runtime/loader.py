@@ -1,8 +1,10 @@
 """Gives the binding of any variant: the installed one, or one rendered into the cache."""
 
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import TypeVar
 
 import torch
 
@@ -11,11 +13,14 @@ from kernelgen.build.cache import cached_sources
 from kernelgen.build.stamps import is_stamped
 from kernelgen.genscript.backends import Backend
 from kernelgen.genscript.dtypes import DType
+from kernelgen.genscript.errors import UnsupportedToolchain
 from kernelgen.genscript.output import stale_files
 from kernelgen.genscript.variant import Variant
-from kernelgen.runtime.devices import backend_for
+from kernelgen.runtime.devices import RUNTIMES, backend_for
 from kernelgen.runtime.gate import require
 from kernelgen.runtime.launch import import_file
+
+AnyVariant = TypeVar("AnyVariant", bound=Variant)
 
 
 def load(variant: Variant, device: torch.device) -> ModuleType:
@@ -25,7 +30,7 @@ def load(variant: Variant, device: torch.device) -> ModuleType:
 
 @cache
 def _load(variant: Variant, backend: Backend) -> ModuleType:
-    binding = f"{backend.name}/{variant.operator}/{variant.name}.py"
+    binding = f"{variant.folder(backend)}/{variant.name}.py"
     # A project ships the build of its own specs as `generated`, beside the file that has them.
     project = variant.spec_file.with_name("generated") if variant.spec_file else None
     shipped = project if project and (project / binding).exists() else GENERATED
@@ -40,6 +45,19 @@ def _load(variant: Variant, backend: Backend) -> ModuleType:
     if shipped is project:
         return import_file(shipped / binding)
     return import_module(f"kernelgen.generated.{binding[:-3].replace('/', '.')}")
+
+
+def runnable(variant: AnyVariant, device: torch.device) -> AnyVariant:
+    """`variant`, or its fallback if it has a tuned implementation that cannot run on `device`."""
+    backend = backend_for(device)
+    implementation = variant.implementation(backend)
+    if implementation.targets is None:
+        return variant
+    if any(map(implementation.serves, RUNTIMES[backend.name].targets(device)[:1])):
+        with suppress(UnsupportedToolchain):  # it is not prebuilt, and there is no compiler
+            load(variant, device).library.path(device)
+            return variant
+    return variant.fallback()
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
