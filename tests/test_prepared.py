@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kernelgen import Table
-from kernelgen.embedding.layout import Layout
+from kernelgen.tables.layout import Layout
 from kernelgen.genscript.arguments import Entry, Scalar, Tensor
 from kernelgen.genscript.dtypes import FP32
 from kernelgen.genscript.errors import SpecError

@@ -51,14 +51,14 @@ class QuantizedLookup(Variant):
             FAULT_ARGUMENT,
             Scalar("call", doc="names this call in a fault"),
             Scalar("batch"),
-            Scalar("widest", doc="of any segment"),
+            Scalar("widest", doc="the largest width of any segment"),
             Scalar("alignment", doc="a power of two that divides every width and output position"),
             Scalar("row_alignment", doc="a power of two that divides every row's position"),
             Scalar("mean", BOOL),
             Scalar("count_padding", BOOL, doc="in a mean, as a pruned id always is"),
             Scalar("skip_bad_ids", BOOL),
         )
-        varying = ("indices", "offsets", "sample_weights", "output", "batch")
+        varying = ("indices", "offsets", "sample_weights", "output", "fault", "batch")
         fixed = tuple(each.name for each in arguments if each.name not in varying)
         return (Entry("lookup", "Decode each bag's rows into `output`.", arguments, fixed=fixed),)
 

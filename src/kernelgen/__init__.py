@@ -3,34 +3,38 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from kernelgen import pickled_names
+
 if TYPE_CHECKING:
     from kernelgen import optim as optim
     from kernelgen import spec as spec
     from kernelgen.embedding.bags import EmbeddingBags as EmbeddingBags
-    from kernelgen.embedding.table import Table as Table
     from kernelgen.genscript.errors import BuildError as BuildError
     from kernelgen.genscript.errors import UnsupportedToolchain as UnsupportedToolchain
-    from kernelgen.virtual.eviction import Eviction as Eviction
-    from kernelgen.virtual.manifest import StoreError as StoreError
-    from kernelgen.virtual.table import HostTable as HostTable
-    from kernelgen.virtual.table import VirtualTable as VirtualTable
-    from kernelgen.virtual.tiers import BackendType as BackendType
+    from kernelgen.stores.manifest import StoreError as StoreError
+    from kernelgen.tables.eviction import Eviction as Eviction
+    from kernelgen.tables.table import HostTable as HostTable
+    from kernelgen.tables.table import Table as Table
+    from kernelgen.tables.tiers import BackendType as BackendType
+    from kernelgen.tables.virtual_table import VirtualTable as VirtualTable
 
 # Names are resolved on first use, because rendering and building must work without torch.
 _HOMES = {
-    "BackendType": "kernelgen.virtual.tiers",
+    "BackendType": "kernelgen.tables.tiers",
     "BuildError": "kernelgen.genscript.errors",
     "EmbeddingBags": "kernelgen.embedding.bags",
-    "Eviction": "kernelgen.virtual.eviction",
-    "HostTable": "kernelgen.virtual.table",
-    "StoreError": "kernelgen.virtual.manifest",
-    "Table": "kernelgen.embedding.table",
+    "Eviction": "kernelgen.tables.eviction",
+    "HostTable": "kernelgen.tables.table",
+    "StoreError": "kernelgen.stores.manifest",
+    "Table": "kernelgen.tables.table",
     "UnsupportedToolchain": "kernelgen.genscript.errors",
-    "VirtualTable": "kernelgen.virtual.table",
+    "VirtualTable": "kernelgen.tables.virtual_table",
 }
 _SUBMODULES = ("delta_rule", "fbgemm", "optim", "quantized", "sampling", "spec")
 
 __all__ = [*_HOMES, *_SUBMODULES]
+
+pickled_names.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ import torch
 
 from kernelgen.genscript.operators.virtual import Index
 from kernelgen.runtime.loader import load
-from kernelgen.virtual.records import Field, RecordLayout
+from kernelgen.stores.records import Field, RecordLayout
 from kernelgen.virtual.slab import Slab
 
 EXTREMES = [0, -1, 1, -(2**63), 2**63 - 1, 2**32, -(2**32)]

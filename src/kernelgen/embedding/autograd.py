@@ -1,80 +1,90 @@
-"""The ways that a lookup joins the autograd graph."""
+"""The ways that an eager lookup joins the autograd graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from kernelgen.embedding.batch import Batch, Trail
-from kernelgen.embedding.gradients import Gradients
+from kernelgen.embedding.batch import Batch
+from kernelgen.embedding.recorder import Recorder
+from kernelgen.tables.saved_lookup import SavedLookup
+from kernelgen.torch_compat.autograd import backward_keeps_graph
 
-Result = tuple[Tensor, Trail]
-Recorder = Callable[[Batch], None]
-TableGradients = Callable[[Batch, tuple[int, ...]], list[Tensor]]
+# From a batch and the positions of some parameters, to their gradients.
+TableGradients = Callable[[Batch, tuple[int, ...]], Sequence[Tensor]]
 
 
 class RecordGradient(torch.autograd.Function):
     """Hands the output's gradient to a fused optimizer. `anchor` only keeps the node alive."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, result: tuple[Tensor, Trail, Recorder]) -> Tensor:
-        output, ctx.trail, ctx.record = result
+    def forward(ctx: Any, anchor: Tensor, result: tuple[Tensor, SavedLookup, Recorder]) -> Tensor:
+        output, ctx.saved, ctx.recorder = result
+        ctx.tables = ctx.recorder.recorded
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
-        ctx.record(Batch.of(ctx.trail, gradient))
+        ctx.recorder.record(Batch.of(_take_saved(ctx), gradient, ctx.tables))
         return None, None
 
 
 class TableGradient(torch.autograd.Function):
-    """Gives an ordinary gradient to each table that requires one."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Result, compute: TableGradients, *tables: Tensor) -> Tensor:
-        output, ctx.trail = result
-        ctx.compute = compute
-        return output
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[2:]
-        wanted = tuple(index for index, is_needed in enumerate(needed) if is_needed)
-        found = iter(ctx.compute(Batch.of(ctx.trail, gradient), wanted))
-        return None, None, *(next(found) if is_needed else None for is_needed in needed)
-
-
-class SampleWeightGradient(torch.autograd.Function):
-    """A node of its own after the tables', so it runs before their update, and can run alone."""
+    """Gives an ordinary gradient to each table that requires one. Others may be passed as None."""
 
     @staticmethod
     def forward(
-        ctx: Any, output: Tensor, sample_weights: Tensor, trail: Trail, gradients: Gradients
+        ctx: Any,
+        output: Tensor,
+        saved: SavedLookup,
+        compute: TableGradients,
+        *tables: Tensor | None,
     ) -> Tensor:
-        ctx.trail, ctx.gradients = trail, gradients
+        ctx.saved, ctx.compute = saved, compute
         ctx.mark_dirty(output)  # or it would come back as a view that cannot be changed in place
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad[3:]
+        wanted = tuple(index for index, is_needed in enumerate(needed) if is_needed)
+        found = iter(ctx.compute(Batch.of(_take_saved(ctx), gradient), wanted))
+        return gradient, None, None, *(next(found) if is_needed else None for is_needed in needed)
+
+
+class SampleWeightGradient(torch.autograd.Function):
+    """A node of its own after the tables', so that it can run without them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        output: Tensor,
+        sample_weights: Tensor,
+        saved: SavedLookup,
+        compute: Callable[[SavedLookup, Tensor], Tensor],
+    ) -> Tensor:
+        ctx.saved, ctx.compute = saved, compute
+        ctx.mark_dirty(output)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gradient = gradient.contiguous()  # once, for both nodes
-        return gradient, ctx.gradients.of_sample_weights(ctx.trail, gradient), None, None
+        return gradient, ctx.compute(_take_saved(ctx), gradient), None, None
 
 
-def _applier(function: Any) -> Callable[..., Tensor]:
-    """`function.apply`, less the third of its time that goes to preparing for `torch.func`."""
-    directly = super(torch.autograd.Function, function).apply
-    is_transformed = torch._C._are_functorch_transforms_active
-    return lambda *arguments: (function.apply if is_transformed() else directly)(*arguments)
-
-
-# The engine calls this on another thread, where torch's search for `backward` takes 2 µs.
-RecordGradient._backward_cls.apply = RecordGradient.backward  # type: ignore[attr-defined]
-
-record_gradient = _applier(RecordGradient)
-table_gradient = _applier(TableGradient)
-sample_weight_gradient = _applier(SampleWeightGradient)
+def _take_saved(ctx: Any) -> SavedLookup:
+    """As torch frees a node's saved tensors, so that a loss that is kept does not keep the ids."""
+    saved: SavedLookup | None = ctx.saved
+    if saved is None:
+        raise RuntimeError(
+            "backward has already run through this lookup, and freed its ids. To run it a second "
+            "time, pass retain_graph=True the first time"
+        )
+    if not backward_keeps_graph():
+        ctx.saved = None
+    return saved

@@ -1,26 +1,52 @@
 """The embedding module."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch import Tensor
 
-from kernelgen.embedding import conversion, exported, operators, tracing
-from kernelgen.embedding.autograd import record_gradient, sample_weight_gradient, table_gradient
-from kernelgen.embedding.batch import Trail
-from kernelgen.embedding.batch_checks import as_sample_weights, not_tensors
-from kernelgen.embedding.hazards import refuse_jit_trace, refuse_replication
-from kernelgen.embedding.holder import TableHolder
-from kernelgen.embedding.options import checked_features, named_tables, one_of
-from kernelgen.embedding.stand_ins import is_in_zero_grad
-from kernelgen.embedding.table import Table, check_float_type
-from kernelgen.embedding.variable_batch import BatchSizes
-from kernelgen.virtual.table import VirtualTable
+from kernelgen.embedding import conversion, torch_ops
+from kernelgen.embedding.engine import Engine
+from kernelgen.runtime.checks import choice, float_type
+from kernelgen.runtime.interrupts import uninterrupted
+from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names
+from kernelgen.tables.forward import check_tensors
+from kernelgen.tables.holder import TableHolder, check_tables, load_tables, reserved_names
+from kernelgen.tables.layout import CACHE_LINE
+from kernelgen.tables.options import (
+    AnyTable,
+    checked_features,
+    index_of,
+    indices_by_name,
+    named_tables,
+)
+from kernelgen.tables.store import TableStore
+from kernelgen.tables.table import Table
+from kernelgen.tables.variable_batch import BatchSizes
+from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks, parameters_of
+from kernelgen.torch_compat.tracing import is_tracing
+from kernelgen.virtual import state_dicts
+from kernelgen.virtual.row_cache import RowCache
+from kernelgen.virtual.rows import Statistics
+from kernelgen.virtual.rows.virtual import VirtualRows
+
+_ROWS = "virtual."  # begins the keys of virtual tables' rows in a state dict
+_OPTIONS = ("tables", "feature_tables", "pooling", "bad_ids")
 
 
-class EmbeddingBags(TableHolder):
+class CopiedRows(NamedTuple):
+    """What a pickle holds of a module's cache."""
+
+    device: torch.device
+    rows: dict[str, Tensor]
+
+
+class EmbeddingBags(StoringModule):
     """Many embedding tables, looked up and trained together.
 
     Args:
@@ -33,11 +59,11 @@ class EmbeddingBags(TableHolder):
         sparse: without a fused optimizer, give the tables sparse gradients.
     """
 
-    _slow_forward = refuse_jit_trace
+    table_alignment: ClassVar[int] = CACHE_LINE
 
     def __init__(
         self,
-        tables: Sequence[Table | VirtualTable],
+        tables: Sequence[AnyTable],
         pooling: str = "sum",
         device: torch.device | str | None = None,
         *,
@@ -47,17 +73,17 @@ class EmbeddingBags(TableHolder):
         sparse: bool = False,
     ) -> None:
         super().__init__()
-        self.tables = named_tables(tables, Table | VirtualTable)
-        self.pooling = one_of("pooling", pooling, ("sum", "mean", "max", "none"))
-        self.bad_ids = one_of("bad_ids", bad_ids, ("raise", "skip"))
-        check_float_type("output_dtype", output_dtype)
-        self.output_dtype = output_dtype
-        self.sparse = sparse
-        self.feature_tables = checked_features(feature_tables, self.tables, self.pooling)
-
-        self._handle = operators.register(self)
-        self._description = exported.describe(self)
-        self._create(torch.empty(0, device=device).device)
+        tables = named_tables(tables, AnyTable)
+        # A virtual table's name is part of its store, which must still open.
+        if taken := reserved_names(str(each.name) for each in tables if isinstance(each, Table)):
+            raise ValueError(f"a table cannot be named {taken[0]!r}, which nn.Module needs")
+        pooling = choice("pooling", pooling, ("sum", "mean", "max", "none"))
+        bad_ids = choice("bad_ids", bad_ids, ("raise", "skip"))
+        self.output_dtype, self.sparse = float_type("output_dtype", output_dtype), sparse
+        features = checked_features(feature_tables, tables, pooling)
+        self.weight = TableHolder()
+        store = TableStore(self.weight, tables, features, self.table_alignment)
+        self.engine = Engine(store, pooling, bad_ids, torch.empty(0, device=device).device)
         self.reset_parameters()
         self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
 
@@ -75,7 +101,7 @@ class EmbeddingBags(TableHolder):
         options = conversion.shared_options(sources, options)
         device = options.pop("device")
         bags = cls(conversion.tables_of(sources), device="meta", **options).to_empty(device=device)
-        for parameter, source in zip(bags._table_parameters(), sources.values(), strict=True):
+        for parameter, source in zip(bags.weight.parameters(), sources.values(), strict=True):
             parameter.requires_grad_(source.weight.requires_grad).detach().copy_(source.weight.data)
         return bags
 
@@ -83,11 +109,6 @@ class EmbeddingBags(TableHolder):
         """Draw the weights from N(0, 1), as `nn.EmbeddingBag` does."""
         for weights in self.weights:
             weights.normal_()
-
-    @property
-    def skipped_ids(self) -> int:
-        """How many ids `bad_ids="skip"` has left out. Waits for the device."""
-        return self._lookup.monitor.skipped
 
     def forward(
         self,
@@ -104,85 +125,217 @@ class EmbeddingBags(TableHolder):
         `batch_sizes[f][r]` is the number of feature f's bags that come from rank r. The pooled
         output is then flat: a [batch_sizes[f][r], dim] block for each rank, then each feature.
         """
-        if not (isinstance(indices, Tensor) and isinstance(offsets, Tensor)):
-            raise not_tensors(indices, offsets)
-        trains = weighs = torch.is_grad_enabled()
-        if per_sample_weights is not None:
-            if self.pooling == "max":
-                raise ValueError('per_sample_weights cannot be used with pooling="max"')
-            per_sample_weights = as_sample_weights(per_sample_weights)
-        if is_compiling():
-            return tracing.forward(self, indices, offsets, per_sample_weights, batch_sizes)
-        trains = trains and self._has_trained_table()
-        weighs = weighs and per_sample_weights is not None and per_sample_weights.requires_grad
-        look_up = self._look_up if self._residence is None else self._residence.look_up
-        output, trail = look_up(
-            indices, offsets, per_sample_weights, batch_sizes, trains, trains or weighs
+        check_tensors(indices, offsets, per_sample_weights)
+        if per_sample_weights is not None and self.pooling == "max":
+            raise ValueError('per_sample_weights cannot be used with pooling="max"')
+        return (torch_ops.forward if is_tracing() else Engine.forward)(
+            self.engine,
+            indices,
+            offsets,
+            per_sample_weights,
+            batch_sizes,
+            self.output_dtype,
+            self.training,
+            self.sparse,
         )
-        if trail is None:
-            return output
-        if trains and (trainer := self._trainer) is not None:
-            output = record_gradient(trainer.anchor, (output, trail, trainer.record))
-        elif trains:
-            compute = self._gradients.sparse if self.sparse else self._gradients.dense
-            output = table_gradient((output, trail), compute, *self._table_parameters())
-        if weighs:
-            return sample_weight_gradient(output, per_sample_weights, trail, self._gradients)
-        return output
 
-    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
-        """`zero_grad()` on any parent comes through here, and discards the recorded batches."""
-        trainer = None if is_compiling() else self._trainer
-        if trainer is not None and trainer.batches and is_in_zero_grad():
-            trainer.discard()
-        yield from super().named_modules(*arguments, **options)
+    @property
+    def tables(self) -> tuple[AnyTable, ...]:
+        return self.engine.store.tables
+
+    @property
+    def feature_tables(self) -> tuple[int, ...]:
+        return self.engine.store.feature_tables
+
+    @property
+    def pooling(self) -> str:
+        return self.engine.forward_pass.pooling
+
+    @property
+    def bad_ids(self) -> str:
+        return self.engine.forward_pass.bad_ids
+
+    @property
+    def device(self) -> torch.device:
+        if not torch.compiler.is_compiling():
+            self.engine.refresh()
+        return self.engine.store.device
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """A writable [rows, dim] view of each table."""
+        views = [parameter.detach() for parameter in self.engine.store.parameters()]
+        return views if self.engine.cache is None else self.engine.cache.guarded(views)
+
+    @property
+    def skipped_ids(self) -> int:
+        """How many ids `bad_ids="skip"` has left out. Waits for the device."""
+        return self.engine.forward_pass.faults.skipped
+
+    def table_index(self, table: int | str) -> int:
+        return index_of(table, self._indices)
+
+    def check(self) -> None:
+        """Wait for the device, and raise if a kernel found a bad id or offset."""
+        self.engine.forward_pass.faults.check()
 
     def extra_repr(self) -> str:
         return f"{len(self.tables)} tables, pooling={self.pooling!r}"
 
-    def _look_up(
-        self,
-        indices: Tensor,
-        offsets: Tensor,
-        sample_weights: Tensor | None,
-        batch_sizes: BatchSizes | None,
-        trains: bool,
-        leave_trail: bool,
-    ) -> tuple[Tensor, Trail | None]:
-        """All of a forward pass but autograd. Compiled graphs call this too."""
-        with self._lookup.lock:
-            lookups, trainer, reader = self._ready_lookups(), self._trainer, None
-            if trainer is not None:
-                if trains:
-                    refuse_replication(self)
-                if trainer.has_hooks and self.training:
-                    reader = trainer.before_lookup(trains)
-            return lookups.run(
-                indices.contiguous(),
-                offsets.contiguous(),
-                sample_weights,
-                self.output_dtype,
-                leave_trail,
-                batch_sizes,
-                reader,
-            )
+    def virtual_table(self, table: int | str) -> VirtualRows:
+        """The rows of a virtual table, given its index or name: to read, write, scan or evict."""
+        index, cache = self.table_index(table), self.engine.cache
+        if cache is None or index not in cache.virtual:
+            raise TypeError(f"table {table!r} is not a VirtualTable")
+        return cache.virtual[index]
 
-    def _has_trained_table(self) -> bool:
-        if self._trainer is not None:
-            return self._trainer.has_trained_table
-        return any(parameter.requires_grad for parameter in self._by_name().values())
+    def statistics(self) -> dict[str, Statistics]:
+        """Hits, misses, rows and bytes of each virtual and host table, by name."""
+        tables = self.engine.cache.tables.values() if self.engine.cache else ()
+        return {rows.name: rows.statistics() for rows in tables}
+
+    def prefetch(
+        self, indices: Tensor, offsets: Tensor, *, batch_sizes: BatchSizes | None = None
+    ) -> None:
+        """Start reading the rows that a later batch will miss. It never changes a result."""
+        check_tensors(indices, offsets, None)
+        if self.engine.cache is not None:
+            self.engine.refresh()
+            self.engine.cache.prefetch(indices, offsets, batch_sizes)
+
+    def flush(self) -> None:
+        """Bring views of host tables up to date. Writes to them count until the next lookup."""
+        if self.engine.cache is not None:
+            self.engine.cache.flush()
+
+    def commit(self) -> None:
+        """Make the virtual tables' rows, optimizer state and step durable, all or none."""
+        self._cache_for("commit").commit()
+
+    def close(self, commit: bool = True) -> None:
+        """Commit the tables that have a path or url, then release all.
+
+        If the commit finds no room, all stay open. After any other failure they are released.
+        """
+        if self.engine.cache is not None:
+            self.engine.cache.close(commit)
+        self.check()  # last, so that a bad id does not cost the steps before it
+
+    def snapshot(self, path: str | os.PathLike[str]) -> None:
+        """Write the virtual tables, with optimizer state and step, to one file."""
+        self._cache_for("snapshot").snapshot(Path(path).expanduser())
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Replace the virtual tables by those of a snapshot, which any tier may have written."""
+        with self.engine.lock:
+            self._cache_for("restore").restore(Path(path).expanduser())
+            if self.engine.updater is not None:
+                self.engine.updater.recorder.discard()
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """torch would load the tables that are there before it complained of the others."""
+        if strict and isinstance(state_dict, Mapping) and not has_load_hooks(self):
+            own = [f"weight.{table.name}" for table in self.tables if isinstance(table, Table)]
+            own += state_dicts.keys_of(self._virtual_tables(), _ROWS)
+            empty = {f"weight.{rows.name}" for rows in self._virtual_tables()}
+            saved = [k for k in state_dict if k.startswith(("weight.", _ROWS)) and k not in empty]
+            refuse_checkpoint(wrong_names(own, saved), RuntimeError)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """`convert` is shown empty tensors, to learn where the tables go."""
+        self.check()
+        engine, device = self.engine, self.device
+        moved = [convert(torch.empty(0, dtype=each.dtype, device=device)) for each in self.tables]
+        tables = [replace(t, dtype=new.dtype) for t, new in zip(self.tables, moved, strict=True)]
+        if moved[0].device == device and tuple(tables) == self.tables:
+            for flat in engine.store.storage.flats:
+                convert(flat)  # it may work in place, as share_memory() does
+            return engine.place(tables, device)
+        engine.place(tables, moved[0].device)
+        for parameter in engine.store.parameters() if engine.updater is None else ():
+            if parameter.grad is not None:
+                parameter.grad = convert(parameter.grad)
+
+    def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """`self.weight` saves the dense tables."""
+        self.check()
+        super().save_tensors(saved, prefix, keep_vars)
+        self.flush()
+        saved.update(state_dicts.save_rows(self._virtual_tables(), prefix + _ROWS))
+
+    @uninterrupted
+    def load_tensors(self, loading: Loading) -> None:
+        saved, prefix = loading.saved, loading.prefix
+        check_tables(self.weight, saved, f"{prefix}weight.")
+        taken = state_dicts.take_rows(
+            self._virtual_tables(), saved, prefix + _ROWS, loading.missing
+        )
+        with self.engine.lock:
+            for rows, parts in taken:
+                state_dicts.load_rows(rows, parts)
+            load_tables(self.weight, saved, f"{prefix}weight.", loading.assigns)
+            if loading.assigns:
+                self.engine.place(*self.engine.store.where_parameters_are())
+                own = parameters_of(self.weight).items()
+                saved.update(
+                    {key: p for name, p in own if (key := f"{prefix}weight.{name}") in saved}
+                )
+        loading.load_rest()
+
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        return indices_by_name(self.tables)
+
+    def _virtual_tables(self) -> list[VirtualRows]:
+        return list(self.engine.cache.virtual.values()) if self.engine.cache else []
+
+    def _cache_for(self, action: str) -> RowCache:
+        self.check()
+        if self.engine.cache is None or not self.engine.cache.virtual:
+            raise RuntimeError(f"there is no virtual table to {action}; use state_dict()")
+        return self.engine.cache
 
     def __copy__(self) -> Self:
         """It shares the parameters, and so their optimizer."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _handle=operators.register(twin))
+        vars(twin).update(vars(self))
         return twin
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the weights, and ordinary gradients."""
+        self.check()
+        device, tables = self.device, self._virtual_tables()
+        if durable := [rows.name for rows in tables if rows.durable is not None]:
+            raise TypeError(
+                f"table {durable[0]!r} cannot be copied or pickled, since its store has one "
+                "writer. Use snapshot() and restore(), or state_dict()"
+            )
+        self.flush()
+        rows = (
+            CopiedRows(device, state_dicts.save_rows(tables, _ROWS)) if self.engine.cache else None
+        )
+        state = {name: value for name, value in vars(self).items() if name != "engine"}
+        return state | {name: getattr(self, name) for name in _OPTIONS} | {"_residence": rows}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._handle = operators.register(self)
+        state = dict(state)
+        tables, features, pooling, bad_ids = map(state.pop, _OPTIONS)
+        copied: CopiedRows | None = state.pop("_residence")
+        for unused in ("_handle", "_description", "_trainer"):  # these are in pickles of 0.2.0
+            state.pop(unused, None)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.weight.__class__ = TableHolder
+        store = TableStore(self.weight, tables, features, self.table_alignment)
+        device = store.parameters()[0].device if copied is None else copied.device
+        self.engine = Engine(store, pooling, bad_ids, device)
+        saved = {} if copied is None else dict(copied.rows)
+        for rows, parts in state_dicts.take_rows(self._virtual_tables(), saved, _ROWS, []):
+            state_dicts.load_rows(rows, parts)
 
 
 def _after_loading(bags: EmbeddingBags, _: object) -> None:
-    """With `assign=True` the parameters are new, and say where the tables now belong."""
-    bags._follow_parameters()
+    """A hook may have replaced a parameter."""
+    bags.engine.refresh()

@@ -1,122 +1,132 @@
-"""What a forward pass leaves for the update."""
+"""A lookup together with the gradient of its output."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from kernelgen.embedding.layout import Layout
-from kernelgen.genscript.operators.embedding import MAX_IDS, MAX_OUTPUT
+from kernelgen.genscript.operators.embedding import MAX_IDS, MAX_OUTPUT, Sort
+from kernelgen.runtime.loader import bind
+from kernelgen.runtime.streams import stream_getter, take_over
+from kernelgen.tables.forward import too_large
+from kernelgen.tables.saved_lookup import LOW_WORD, SavedLookup
+from kernelgen.torch_compat.autograd import version_of
 
-_LOW_WORD = 2**32 - 1
 _UNIT_SCALE = 0x3F800000  # the bits of 1.0f
 
 
-@dataclass(slots=True, weakref_slot=True)
-class Trail:
-    """The kernel's own copy of the ids that it checked; see `genscript/operators/embedding.py`."""
-
-    call: int
-    entries: Tensor
-    routes: Tensor | None = None
-    winners: Tensor | None = None
-    read_scales: Tensor | None = None  # by which a spec's `read_scale` multiplied each row
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Batch:
-    """A trail with the gradient of its output."""
-
-    trail: Trail
+    saved: SavedLookup
     gradient: Tensor
-    seal: tuple[int, int]  # the gradient's version and address, when it was recorded
+    tables: frozenset[int]  # those that it is a gradient of
+    version_stamp: tuple[int, int]  # the gradient's version and address, when it was recorded
+    stream: torch.Stream | None  # the last one to use its tensors
     is_merged: bool = False  # of several lookups, so that its ids do not come by feature
+    # These are made when they are first wanted. Clipping and the update then share them.
+    ordered: Tensor | None = None
+    squared_norms: Tensor | None = None
+    sparse_gradients: list[Tensor] | None = None
+    merged_with: "tuple[list[Batch], Batch] | None" = None  # earlier batches, and the result
 
     @classmethod
-    def of(cls, trail: Trail, gradient: Tensor, is_merged: bool = False) -> "Batch":
+    def of(
+        cls, saved: SavedLookup, gradient: Tensor, tables: frozenset[int] = frozenset()
+    ) -> "Batch":
         gradient = (gradient.detach() if gradient.requires_grad else gradient).contiguous()
-        return cls(trail, gradient, (gradient._version, gradient.data_ptr()), is_merged)
+        stream = stream_getter(saved.layout.device)()
+        return cls(saved, gradient, tables, (version_of(gradient), gradient.data_ptr()), stream)
 
     @property
-    def nbytes(self) -> int:
-        trail = self.trail
-        tensors = (self.gradient, trail.entries, trail.routes, trail.winners, trail.read_scales)
-        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    def tensors(self) -> list[Tensor]:
+        saved = self.saved
+        own = (self.gradient, saved.entries, saved.routes, saved.winners, saved.read_scales)
+        return [each for each in (*own, self.ordered, self.squared_norms) if each is not None]
 
-    def to(self, device: torch.device) -> "Batch":
-        """For the tables after a move, whose calls are counted afresh from 1."""
-        entries, rest = self.trail.entries, (self.trail.routes, self.trail.winners)
-        routes, winners = (None if tensor is None else tensor.to(device) for tensor in rest)
-        return Batch.of(Trail(0, entries.to(device), routes, winners), self.gradient.to(device))
-
-
-def merge(batches: list[Batch]) -> Batch:
-    """One batch whose gradients sum to those of all of them."""
-    for batch in batches:
-        if (batch.gradient._version, batch.gradient.data_ptr()) != batch.seal:
+    def make_ready(self) -> None:
+        """Before any use that is later than the backward pass that made it."""
+        if (version_of(self.gradient), self.gradient.data_ptr()) != self.version_stamp:
             raise RuntimeError(
                 "an output gradient was changed in place between backward and step(). Pass "
                 "backward a tensor that is left alone, or call zero_grad() to drop the batch"
             )
-    if len(batches) == 1:
-        return batches[0]
-    trails = [batch.trail for batch in batches]
-    check_size(
-        sum(trail.entries.numel() for trail in trails),
-        sum(batch.gradient.numel() for batch in batches),
-    )
-    routed = any(trail.routes is not None for trail in trails)
+        if self.stream is not None:
+            stream = stream_getter(self.gradient.device)()
+            if stream is not None and stream is not self.stream:
+                take_over(self.tensors, self.stream, stream)
+                self.stream = stream
+
+    def follow_lookup(self) -> None:
+        """After `saved` has been translated to another layout."""
+        moved = Batch.of(self.saved, self.gradient.to(self.saved.layout.device))
+        self.gradient, self.version_stamp = moved.gradient, moved.version_stamp
+        self.stream = moved.stream
+        self.ordered = self.squared_norms = self.sparse_gradients = self.merged_with = None
+
+    def sorted_entries(self) -> Tensor:
+        if self.ordered is None:
+            layout, key = self.saved.layout, (Sort, self.is_merged)
+            if key not in layout.cache and self.is_merged:
+                layout.cache[key] = partial(bind(Sort(), layout.device), key_bits=layout.key_bits)
+            elif key not in layout.cache:
+                fixed = {"key_bits": layout.key_bits, "cuts": layout.cuts}
+                layout.cache[key] = bind(Sort(), layout.device, **fixed)
+            self.ordered = layout.cache[key](entries=self.saved.entries)
+        assert self.ordered is not None
+        return self.ordered
+
+    def kernel_arguments(self) -> dict[str, Tensor | None]:
+        """What each kernel that sums gradients by row takes."""
+        saved = self.saved
+        arguments = {
+            "entries": self.sorted_entries(),
+            "routes": saved.routes,
+            "gradient": self.gradient,
+            "fault": saved.faults.tensor,
+        }
+        if saved.winners is not None:
+            arguments["winners"] = saved.winners
+        return arguments
+
+
+def merge(batches: Sequence[Batch]) -> Batch:
+    """One batch whose gradients sum to those of all of them. They have one layout."""
+    lookups = [batch.saved for batch in batches]
+    ids = sum(saved.entries.numel() for saved in lookups)
+    outputs = sum(batch.gradient.numel() for batch in batches)
+    if ids > MAX_IDS or outputs > MAX_OUTPUT:
+        raise too_large(ids, outputs)
+    is_routed = any(saved.routes is not None for saved in lookups)
     entries, routes = [], []
     first_position = first_output = 0
-    for batch in batches:
-        own_entries, own_routes = (
-            _with_routes(batch.trail) if routed else (batch.trail.entries, None)
-        )
-        entries.append(own_entries + (first_position if routed else first_output))
-        if own_routes is not None:
+    for batch, saved in zip(batches, lookups, strict=True):
+        if is_routed:
+            own_entries, own_routes = _with_routes(saved)
+            entries.append(own_entries + first_position)
             routes.append(own_routes.add(first_output, alpha=1 << 32))
-        first_position += own_entries.numel()
+        else:
+            entries.append(saved.entries + first_output)
+        first_position += saved.entries.numel()
         first_output += batch.gradient.numel()
-    winners = [trail.winners for trail in trails if trail.winners is not None]
-    merged = Trail(
-        trails[0].call,
+    winners = [saved.winners for saved in lookups if saved.winners is not None]
+    joined = SavedLookup(
+        lookups[-1].layout,
+        lookups[-1].faults,
+        lookups[-1].call,
         torch.cat(entries),
         torch.cat(routes) if routes else None,
         torch.cat(winners) if winners else None,
     )
-    gradient = torch.cat([batch.gradient.view(-1) for batch in batches])
-    return Batch.of(merged, gradient, is_merged=True)
+    merged = Batch.of(joined, torch.cat([each.gradient.view(-1) for each in batches]))
+    merged.is_merged = True
+    return merged
 
 
-def _with_routes(trail: Trail) -> tuple[Tensor, Tensor]:
-    if trail.routes is not None:
-        return trail.entries, trail.routes
-    starts = trail.entries & _LOW_WORD
+def _with_routes(saved: SavedLookup) -> tuple[Tensor, Tensor]:
+    if saved.routes is not None:
+        return saved.entries, saved.routes
+    starts = saved.entries & LOW_WORD
     positions = torch.arange(len(starts), device=starts.device)
-    return trail.entries - starts + positions, starts << 32 | _UNIT_SCALE
-
-
-def keys_of(entries: Tensor) -> Tensor:
-    return entries >> 32 & _LOW_WORD
-
-
-def with_keys(entries: Tensor, keys: Tensor) -> Tensor:
-    return keys << 32 | entries & _LOW_WORD
-
-
-def bag_shares(trail: Trail, layout: Layout) -> Tensor:
-    """For each id, 1 over the number of ids present in its bag."""
-    assert trail.routes is not None
-    starts = keys_of(trail.routes)
-    bags = (starts != starts.roll(1)).cumsum(0)
-    *_, is_present = layout.rows_of(keys_of(trail.entries))
-    sizes = bags.new_zeros(len(bags) + 1).scatter_add_(0, bags, is_present.long())
-    return sizes[bags].clamp_(min=1).float().reciprocal_()
-
-
-def check_size(ids: int, outputs: int) -> None:
-    if ids > MAX_IDS or outputs > MAX_OUTPUT:
-        raise ValueError(
-            f"a step takes at most {MAX_IDS:,} ids and {MAX_OUTPUT:,} output values, "
-            f"got {ids:,} and {outputs:,}"
-        )
+    return saved.entries - starts + positions, starts << 32 | _UNIT_SCALE

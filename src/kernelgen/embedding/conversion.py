@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from kernelgen.embedding.table import Table
+from kernelgen.tables.table import Table
 
 Source = nn.EmbeddingBag | nn.Embedding
 

@@ -1,36 +1,35 @@
 """The lookup as an operator that needs no module, so that an exported program can be shipped."""
 
-import copy
 import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelgen.embedding.layout import Layout
-from kernelgen.embedding.lookup import Lookups
-from kernelgen.embedding.table import Table
-from kernelgen.embedding.variable_batch import by_feature
-
-if TYPE_CHECKING:
-    from kernelgen.embedding.bags import EmbeddingBags
-
-
-def describe(bags: "EmbeddingBags") -> str:
-    """What the operator cannot read off the tables' tensors."""
-    return json.dumps(
-        {
-            "tables": [{"name": each.name, "padding_id": each.padding_id} for each in bags.tables],
-            "feature_tables": bags.feature_tables,
-            "pooling": bags.pooling,
-            "bad_ids": bags.bad_ids,
-        }
-    )
+from kernelgen.embedding.engine import Engine
+from kernelgen.runtime.operators import define_operator, schema_of
+from kernelgen.tables.forward import ForwardPass
+from kernelgen.tables.layout import CACHE_LINE, Layout, StoredTable
+from kernelgen.tables.storage import Storage
+from kernelgen.tables.table import Table
+from kernelgen.tables.variable_batch import by_feature
 
 
-@torch.library.custom_op("kernelgen::embedding_bags", mutates_args=())
+def look_up(
+    engine: Engine,
+    indices: Tensor,
+    offsets: Tensor,
+    sample_weights: Tensor | None,
+    batch_sizes: list[int],
+    shape: list[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    tables, batch = engine.store.table_views(), (indices, offsets, sample_weights, batch_sizes)
+    return _operator(tables, *batch, engine.description, shape, dtype)
+
+
 def embedding_bags(
     tables: list[Tensor],
     indices: Tensor,
@@ -43,38 +42,36 @@ def embedding_bags(
 ) -> Tensor:
     """One launch serves tables that still share a flat tensor. Others take one each."""
     kinds = tuple((table.shape, table.dtype) for table in tables)
-    shared = _lookups(description, kinds, tables[0].device, apart=False)
-    storage = [group.flat_behind(tables) for group in shared.layout.groups]
-    if any(flat is None for flat in storage):
-        shared = _lookups(description, kinds, tables[0].device, apart=True)
-        storage = [table.contiguous().view(-1) for table in tables]
-    if shared.monitor.mailbox.value:
-        shared.check()
-    lookups = copy.copy(shared)  # the cached one keeps no table alive
-    lookups.store_in([flat for flat in storage if flat is not None])
-    sizes = by_feature(batch_sizes, len(shared.layout.feature_tables))
-    return lookups.run(indices, offsets, sample_weights, dtype, False, sizes)[0]
+    forward, *layouts, apart = _prepare(description, kinds, tables[0].device)
+    for layout in layouts:
+        flats = [flat for group in layout.groups if (flat := group.flat_behind(tables)) is not None]
+        if len(flats) == len(layout.groups):
+            break
+    else:
+        layout, flats = apart, [table.contiguous().view(-1) for table in tables]
+    sizes = by_feature(batch_sizes, len(layout.feature_tables))
+    return forward.run(Storage(layout, flats), indices, offsets, sample_weights, sizes, dtype)[0]
 
 
-@embedding_bags.register_fake
-def _(tables: list[Tensor], *arguments: Any) -> Tensor:
+def _fake(tables: list[Tensor], *arguments: Any) -> Tensor:
     *_, shape, dtype = arguments
     return tables[0].new_empty(shape, dtype=dtype)
 
 
+_operator = define_operator("embedding_bags", schema_of(embedding_bags), embedding_bags, _fake)
+
+
 @lru_cache(maxsize=256)
-def _lookups(
-    description: str,
-    kinds: Sequence[tuple[torch.Size, torch.dtype]],
-    device: torch.device,
-    apart: bool,
-) -> Lookups:
+def _prepare(
+    description: str, kinds: Sequence[tuple[torch.Size, torch.dtype]], device: torch.device
+) -> tuple[ForwardPass, Layout, Layout, Layout]:
+    """The forward pass, then the layouts: a module's, that of FBGEMM's adapters, and one apart."""
     options = json.loads(description)
     tables = [
         Table(shape[0], shape[1], dtype=dtype, **own)
         for (shape, dtype), own in zip(kinds, options["tables"], strict=True)
     ]
-    groups = [[index] for index in range(len(tables))] if apart else None
-    layout = Layout(tables, options["feature_tables"], groups)
-    nothing = [torch.empty(0, device=device)]
-    return Lookups(layout, nothing, options["pooling"], options["bad_ids"] == "skip")
+    placed = list(map(StoredTable.of, tables)), options["feature_tables"], device
+    apart = Layout(*placed, groups=[[index] for index in range(len(tables))])
+    forward = ForwardPass(tables, options["pooling"], options["bad_ids"])
+    return forward, Layout(*placed, CACHE_LINE), Layout(*placed, table_alignment=1), apart

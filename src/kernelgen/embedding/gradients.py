@@ -1,59 +1,82 @@
-"""Ordinary gradients: of the tables, dense or sparse, and of the sample weights."""
+"""Runs the kernels that turn a batch into gradients: dense, sparse, their norms, and the weights'."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from operator import gt
 
 import torch
 from torch import Tensor
 
-from kernelgen.embedding.batch import Batch, Trail, bag_shares, keys_of, with_keys
-from kernelgen.embedding.layout import Layout
-from kernelgen.embedding.lookup import Lookups
-from kernelgen.embedding.update import Updates
+from kernelgen.embedding.batch import Batch, merge
 from kernelgen.genscript import spec
 from kernelgen.genscript.dtypes import DType
-from kernelgen.genscript.operators.embedding import Accumulate, SampleGradient
-from kernelgen.runtime.loader import load
-from kernelgen.runtime.memory import allocate
+from kernelgen.genscript.operators.embedding import Accumulate, SampleGradient, SquaredNorm, Update
+from kernelgen.runtime.loader import bind
+from kernelgen.runtime.memory import RecycledMemory
+from kernelgen.runtime.streams import stream_getter
+from kernelgen.tables.forward import ForwardPass
+from kernelgen.tables.layout import Group, Layout
+from kernelgen.tables.saved_lookup import SavedLookup, keys_of, with_keys
+from kernelgen.tables.store import TableStore
 
 
-class Gradients:
-    """Computes each from a batch. One whose lookup met a fault has gradients of zero."""
+class GradientKernels:
+    """A batch whose lookup met a fault has gradients of zero."""
 
-    def __init__(self, lookups: Lookups) -> None:
-        self.lookups = lookups
-        self.follow()
+    def __init__(self, store: TableStore, forward: ForwardPass) -> None:
+        self.store, self.forward = store, forward
+        self._memory = RecycledMemory()
 
-    def follow(self) -> None:
-        """Take up the lookups' present layout."""
-        lookups = self.lookups
-        self._dense: dict[tuple[int, ...], Updates] = {}
-        self._sparse: dict[tuple[int, ...], Updates] = {}
-        self._spare: list[Tensor] = []
-        self._tables = [g.table_records(g.places, lookups.device) for g in lookups.layout.groups]
+    def combine(self, batches: Sequence[Batch]) -> Batch | None:
+        """One batch for all that no fault has spoiled, ready for the present layout and stream."""
+        layout, sound = self.store.storage.layout, []
+        for batch in batches:
+            saved = batch.saved
+            # A kernel reads one fault record, so those of other threads are waited for.
+            if saved.is_rejected or not (
+                saved.faults is batches[-1].saved.faults or saved.faults.is_clear()
+            ):
+                continue
+            batch.make_ready()
+            if saved.layout is not layout:
+                self.forward.follow(saved, layout)
+                batch.follow_lookup()
+            sound.append(batch)
+        if len(sound) < 2:
+            return sound[0] if sound else None
+        *earlier, last = sound
+        if last.merged_with is None or last.merged_with[0] != earlier:
+            last.merged_with = earlier, merge(sound)
+        last.merged_with[1].make_ready()
+        return last.merged_with[1]
 
-    def dense(self, batch: Batch, wanted: tuple[int, ...]) -> list[Tensor]:
-        if wanted not in self._dense:
-            self._dense[wanted] = self._accumulation(self.lookups.layout.of_only(wanted), wanted)
-        return self._sum(batch, self._dense[wanted], wanted)
+    def dense(
+        self, batch: Batch, wanted: tuple[int, ...], dtype: torch.dtype | None = None
+    ) -> list[Tensor]:
+        """A tensor for each table in `wanted`, by default of the table's type."""
+        sound, layout = self.combine([batch]), self.store.storage.layout
+        if (key := ("dense", wanted, dtype)) not in layout.cache:
+            layout.cache[key] = layout.of_only(wanted, dtype)
+        return self._sum(sound, layout.cache[key], wanted)
 
-    def sparse(self, batch: Batch, wanted: tuple[int, ...]) -> list[Tensor]:
+    def sparse(
+        self, batch: Batch, wanted: tuple[int, ...], dtype: torch.dtype | None = None
+    ) -> list[Tensor]:
         """Sums into tables of just the rows that occur. Waits for the device, to count them."""
-        self.lookups.check()
-        layout, trail = self.lookups.layout, batch.trail
-        keys = keys_of(trail.entries)
-        if self.lookups.is_rejected(trail.call):
-            keys = keys[:0]
-        distinct, ranks = torch.unique(keys, return_inverse=True)
+        batch.saved.faults.check()
+        sound, layout = self.combine([batch]), self.store.storage.layout
+        entries = layout.cuts[:0] if sound is None else sound.saved.entries
+        distinct, ranks = torch.unique(keys_of(entries), return_inverse=True)
         owners, ids, is_present = layout.rows_of(distinct)
         counts = owners[is_present].bincount(minlength=len(layout)).tolist()
-        updates = self._compact(counts, wanted)
-        places = torch.arange(len(ids), device=ids.device) - torch.searchsorted(owners, owners)
-        compact_keys = updates.layout.keys_for(owners, places, is_present)[ranks]
-        trail = replace(trail, entries=with_keys(trail.entries[: len(keys)], compact_keys))
-        sums = self._sum(replace(batch, trail=trail), updates, wanted)
+        compact = self._compact(layout, counts, wanted, dtype)
+        if sound is not None:
+            places = torch.arange(len(ids), device=ids.device) - torch.searchsorted(owners, owners)
+            entries = with_keys(entries, compact.keys_for(owners, places, is_present)[ranks])
+            sound = replace(
+                sound, saved=replace(sound.saved, layout=compact, entries=entries), ordered=None
+            )
         ids_by_table = torch.split(ids[is_present], counts)
         return [
             torch.sparse_coo_tensor(
@@ -63,83 +86,102 @@ class Gradients:
                 check_invariants=False,
                 is_coalesced=True,
             )
-            for index, rows in zip(wanted, sums, strict=True)
+            for index, rows in zip(wanted, self._sum(sound, compact, wanted), strict=True)
         ]
 
-    def of_sample_weights(self, trail: Trail, gradient: Tensor) -> Tensor:
-        lookups, flat = self.lookups, gradient.contiguous().view(-1)
-        layout = lookups.layout
-        products = torch.zeros_like(trail.entries, dtype=torch.float32)
-        if lookups.is_rejected(trail.call):
+    def squared_norms(self, batch: Batch) -> Tensor:
+        """Of every table's gradient, over the rows that the batch touches. It does not wait."""
+        if batch.squared_norms is None:
+            layout, is_max = batch.saved.layout, batch.saved.winners is not None
+            if (key := (SquaredNorm, batch.gradient.dtype, is_max)) not in layout.cache:
+                layout.cache[key] = bind(
+                    SquaredNorm(DType.parse(batch.gradient.dtype), is_max),
+                    layout.device,
+                    tables=layout.table_records(frozenset(range(len(layout)))),
+                    widest=max(layout.feature_widths),
+                    alignment=layout.alignment,
+                )
+            squares = torch.empty(len(layout), dtype=torch.float32, device=layout.device)
+            layout.cache[key](**batch.kernel_arguments(), squares=squares)
+            batch.squared_norms = squares
+        return batch.squared_norms
+
+    def of_sample_weights(self, saved: SavedLookup, gradient: Tensor) -> Tensor:
+        storage, flat = self.store.storage, gradient.contiguous().view(-1)
+        layout = storage.layout
+        products = torch.zeros_like(saved.entries, dtype=torch.float32)
+        if saved.is_rejected:
             return products
-        for group, weights, tables in zip(
-            layout.groups, lookups.storage, self._tables, strict=True
-        ):
-            _sample_kernel(group.dtype, flat.dtype, lookups.device)(
+        self.forward.follow(saved, layout)
+        for group, weights in zip(layout.groups, storage.flats, strict=True):
+            if (key := (SampleGradient, group, flat.dtype)) not in layout.cache:
+                variant = SampleGradient(DType.parse(group.dtype), DType.parse(flat.dtype))
+                records = layout.table_records(frozenset(group.places))
+                layout.cache[key] = bind(variant, layout.device), records
+            kernel, records = layout.cache[key]
+            kernel(
                 weights=weights,
-                tables=tables,
-                entries=trail.entries,
-                routes=trail.routes,
+                tables=records,
+                entries=saved.entries,
+                routes=saved.routes,
                 gradient=flat,
                 products=products,
-                fault=lookups.monitor.tensor,
+                fault=saved.faults.tensor,
                 widest=group.widest,
                 alignment=layout.alignment,
             )
-        if lookups.pooling == "mean":
-            products *= bag_shares(trail, layout)
-        return products if trail.read_scales is None else products * trail.read_scales
+        if self.forward.pooling == "mean":
+            products *= saved.bag_shares()
+        return products if saved.read_scales is None else products * saved.read_scales
 
-    def _compact(self, counts: list[int], wanted: tuple[int, ...]) -> Updates:
+    def _compact(
+        self, layout: Layout, counts: list[int], wanted: tuple[int, ...], dtype: torch.dtype | None
+    ) -> Layout:
         """For tables of at least `counts` rows. They have some to spare, and so serve again."""
-        known, layout = self._sparse.get(wanted), self.lookups.layout
-        sizes = [table.rows for table in known.layout.tables] if known else []
+        key = "sparse", wanted, dtype, stream_getter(layout.device)()
+        sizes = [table.rows for table in layout.cache[key].tables] if key in layout.cache else []
         is_oversized = sum(sizes) > 2 * sum(counts) + 8 * len(counts)
-        if known is None or is_oversized or any(map(gt, counts, sizes)):
-            pairs = zip(layout.tables, counts, strict=True)
-            tables = [replace(table, rows=count + count // 4 + 4) for table, count in pairs]
-            compact = Layout(tables, layout.feature_tables).of_only(wanted)
-            known = self._sparse[wanted] = self._accumulation(compact, wanted)
-        return known
+        if not sizes or is_oversized or any(map(gt, counts, sizes)):
+            rows = [count + count // 4 + 4 for count in counts]
+            layout.cache[key] = layout.of_only(wanted, dtype, rows)
+        compact: Layout = layout.cache[key]
+        return compact
 
-    def _zeros(self, layout: Layout) -> list[Tensor]:
-        """On the host, fresh pages cost more than the sums. So memory that is let go is reused."""
-        device, wanted = self.lookups.device, [(g.weight_count, g.dtype) for g in layout.groups]
-        with self.lookups.lock:
-            flats = self._spare
-            if [(len(f), f.dtype) for f in flats] != wanted or any(map(_is_in_use, flats)):
-                flats = [allocate((count,), dtype, device) for count, dtype in wanted]
-            if device.type == "cpu":
-                self._spare = flats
-            return [flat.detach().zero_() for flat in flats]
-
-    def _accumulation(self, layout: Layout, wanted: tuple[int, ...]) -> Updates:
-        return Updates(self.lookups, spec.parsed(Accumulate), wanted, layout)
-
-    def _sum(self, batch: Batch, updates: Updates, wanted: tuple[int, ...]) -> list[Tensor]:
-        layout, device = updates.layout, self.lookups.device
-        sums = self._zeros(layout)
-        if not self.lookups.is_rejected(batch.trail.call):
-            step = updates.prepare(
-                [[flat] for flat in sums],
-                settings=torch.empty(len(layout.tables), 0, dtype=torch.float64, device=device),
-                clock=torch.zeros(2, dtype=torch.int64, device=device),
-                gradient=batch.gradient.dtype,
-            )
-            step(batch, None, False)
+    def _sum(self, batch: Batch | None, layout: Layout, wanted: tuple[int, ...]) -> list[Tensor]:
+        """Runs the rule `w + g` over tables of zeros, which are laid out by `layout`."""
+        device = layout.device
+        sums = [
+            self._memory.zeros(at, group.weight_count, group.dtype, device)
+            for at, group in enumerate(layout.groups)
+        ]
+        for group, flat in zip(layout.groups, sums, strict=True):
+            if batch is None:
+                break
+            is_max = batch.saved.winners is not None
+            if (key := (Accumulate, group, batch.gradient.dtype, is_max)) not in layout.cache:
+                types = DType.parse(group.dtype), DType.parse(batch.gradient.dtype)
+                counters = torch.zeros(3, dtype=torch.int64, device=device)
+                layout.cache[key] = partial(
+                    bind(Update(spec.parsed(Accumulate), *types, is_max), device, "update"),
+                    **update_arguments(layout, group, frozenset(wanted)),
+                    settings=torch.empty(len(layout), 0, dtype=torch.float64, device=device),
+                    clock=counters[:2],
+                    receipt=counters[2:],
+                    factors=None,
+                    row_ids=None,
+                    stochastic=False,
+                    advance=0,
+                    ticket=0,
+                )
+            layout.cache[key](weights=flat, **batch.kernel_arguments())
         return [place.elements(sums[group]) for group, place in map(layout.locate, wanted)]
 
 
-def _is_in_use(flat: Tensor) -> bool:
-    """By more than the tensor itself and its storage's Python object."""
-    storage = flat.untyped_storage()
-    return storage.is_shared() or torch._C._storage_Use_Count(storage._cdata) > 2
-
-
-@cache
-def _sample_kernel(
-    weights: torch.dtype, gradient: torch.dtype, device: torch.device
-) -> Callable[..., None]:
-    variant = SampleGradient(DType.parse(weights), DType.parse(gradient))
-    kernel: Callable[..., None] = load(variant, device).sample_gradient
-    return kernel
+def update_arguments(layout: Layout, group: Group, tables: frozenset[int]) -> dict[str, object]:
+    """What the update kernel is told of one group of a layout."""
+    return {
+        "tables": layout.table_records(tables, group),
+        "row_count": group.row_count,
+        "widest": group.widest,
+        "alignment": layout.alignment,
+    }

@@ -30,7 +30,7 @@ from kernelgen.fbgemm.options import (
 )
 from kernelgen.fbgemm.stored import DoesNotHavePrefix
 from kernelgen.fbgemm.training import SplitTableBatchedEmbeddingBagsCodegen
-from kernelgen.virtual.tiers import BackendType
+from kernelgen.tables.tiers import BackendType
 
 OptimType = EmbOptimType
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelgen.embedding.variable_batch import flatten
+from kernelgen.tables.variable_batch import flatten
 
 
 def features_of_ids(count: int, offsets: Tensor, features: int, batch_sizes: Any) -> Tensor:

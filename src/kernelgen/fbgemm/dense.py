@@ -13,7 +13,7 @@ from kernelgen.embedding.batch import Batch
 from kernelgen.embedding.gradients import Gradients
 from kernelgen.embedding.hazards import refuse_jit_trace
 from kernelgen.embedding.lookup import Lookups
-from kernelgen.embedding.table import Table
+from kernelgen.tables.table import Table
 from kernelgen.fbgemm.batches import with_feature_mask
 from kernelgen.fbgemm.common import PRUNED_ID, device_from, float_type, refuse
 from kernelgen.fbgemm.enums import PoolingMode, SparseType

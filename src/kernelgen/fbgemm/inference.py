@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kernelgen.embedding.table import Table
+from kernelgen.tables.table import Table
 from kernelgen.fbgemm.common import (
     PRUNED_ID,
     BoundsChecked,
@@ -27,7 +27,7 @@ from kernelgen.fbgemm.enums import (
 )
 from kernelgen.fbgemm.options import RecordCacheMetrics
 from kernelgen.quantized import FORMATS, Minifloat, QuantizedEmbeddingBags
-from kernelgen.virtual.table import HostTable
+from kernelgen.tables.table import HostTable
 
 Parts = tuple[Tensor, Tensor | None]
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from kernelgen import optim
-from kernelgen.embedding.fused import FusedOptimizer, from_spec
+from kernelgen.optim.fused import FusedOptimizer, from_spec
 from kernelgen.fbgemm import options
 from kernelgen.fbgemm.common import float_type, refuse
 from kernelgen.fbgemm.enums import (

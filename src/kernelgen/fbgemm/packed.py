@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kernelgen.embedding.bags import EmbeddingBags
-from kernelgen.embedding.layout import Layout
-from kernelgen.embedding.table import Table
+from kernelgen.tables.layout import Layout
+from kernelgen.tables.table import Table
 
 
 def packed_layout(tables: Sequence[Table], feature_tables: Sequence[int]) -> Layout:

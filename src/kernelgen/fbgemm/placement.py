@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import torch
 
-from kernelgen.embedding.table import Table
+from kernelgen.tables.table import Table
 from kernelgen.fbgemm.common import PRUNED_ID, float_type, refuse, table_names_from
 from kernelgen.fbgemm.enums import EmbeddingLocation, SparseType
-from kernelgen.virtual.table import HostTable
+from kernelgen.tables.table import HostTable
 
 _ROWS_PER_CACHE_SET = 32
 

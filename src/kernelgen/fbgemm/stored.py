@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelgen.embedding.fused import FusedOptimizer
-from kernelgen.embedding.table import Table
+from kernelgen.optim.fused import FusedOptimizer
+from kernelgen.tables.table import Table
 from kernelgen.fbgemm import checkpoints
 from kernelgen.fbgemm.common import BoundsChecked
 from kernelgen.fbgemm.dense import FlatBags, feature_layout

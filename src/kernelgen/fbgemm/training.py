@@ -25,7 +25,7 @@ from kernelgen.fbgemm.enums import (
 from kernelgen.fbgemm.optimizers import Default, choose
 from kernelgen.fbgemm.packed import PackedBags
 from kernelgen.fbgemm.placement import tables_from
-from kernelgen.virtual.table import HostTable
+from kernelgen.tables.table import HostTable
 
 _HYPER_PARAMETERS = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
 # FBGEMM's checkpoints have no step count for these specs.

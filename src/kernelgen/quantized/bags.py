@@ -9,20 +9,20 @@ from torch import Tensor, nn
 
 from kernelgen.embedding.batch_checks import as_sample_weights, not_tensors
 from kernelgen.embedding.hazards import refuse_jit_trace
-from kernelgen.embedding.options import (
+from kernelgen.tables.options import (
     checked_features,
     index_of,
     indices_by_name,
     named_tables,
     one_of,
 )
-from kernelgen.embedding.table import Table, check_float_type, whole_number
+from kernelgen.tables.table import Table, check_float_type, whole_number
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.quantized import MAX_STORED_ROWS
 from kernelgen.genscript.row_formats import Plain, RowFormat, parse_format
 from kernelgen.quantized.encoding import decode
 from kernelgen.quantized.lookup import Lookups, Options, Storage, lay_out
-from kernelgen.virtual.table import HostTable
+from kernelgen.tables.table import HostTable
 
 Format = str | RowFormat
 Formats = Format | Sequence[Format] | Mapping[Any, Format]

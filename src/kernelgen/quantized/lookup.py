@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from kernelgen.embedding.batch_checks import batch_size, check_empty_batch, described
-from kernelgen.embedding.table import Table
+from kernelgen.tables.table import Table
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.embedding import MAX_IDS, NO_PADDING
 from kernelgen.genscript.operators.quantized import (
@@ -24,7 +24,7 @@ from kernelgen.genscript.row_formats import RowFormat
 from kernelgen.runtime.faults import FaultMonitor
 from kernelgen.runtime.loader import load
 from kernelgen.runtime.memory import allocate, allocator
-from kernelgen.virtual.table import HostTable
+from kernelgen.tables.table import HostTable
 
 _TABLE_ALIGNMENT = 128
 
@@ -139,7 +139,7 @@ class Lookups:
         else:
             output = self._new_output(*shape)
         for kernel in self._kernels:
-            kernel(indices, offsets, sample_weights, output, batch)
+            kernel(indices, offsets, sample_weights, output, self.monitor.tensor, batch)
         if not is_traced and self.monitor.mailbox.value:
             self.check()
         return output
@@ -163,7 +163,6 @@ class Lookups:
             weights=self._base(on_host),
             segments=torch.tensor(segments, device=self.device),
             remappings=self._remappings,
-            fault=self.monitor.tensor,
             call=0,
             widest=max(place.table.dim for place in places),
             alignment=math.gcd(32, *self._widths),

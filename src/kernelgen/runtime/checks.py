@@ -1,7 +1,37 @@
-"""The argument checks of generated bindings. An absent optional tensor passes them all."""
+"""Checks of arguments. An absent optional tensor passes all those that bindings make."""
+
+import operator
 
 import torch
 from torch import Tensor
+
+from kernelgen.genscript.dtypes import FLOATS
+
+FLOAT_TYPES = tuple(getattr(torch, dtype.torch_name) for dtype in FLOATS)
+
+
+def integer(subject: str, value: object, least: int | None = None, most: int | None = None) -> int:
+    try:
+        number = operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"{subject} must be an integer, got {value!r}") from None
+    if least is not None and not least <= number <= (number if most is None else most):
+        allowed = f"at least {least:,}" if most is None else f"from {least:,} to {most:,}"
+        raise ValueError(f"{subject} must be {allowed}, got {number:,}")
+    return number
+
+
+def choice(name: str, value: object, choices: tuple[str, ...]) -> str:
+    chosen = str(value).strip().lower()
+    if chosen not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return chosen
+
+
+def float_type(subject: str, dtype: object) -> torch.dtype:
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_TYPES:
+        raise TypeError(f"{subject} must be one of {FLOAT_TYPES}, got {dtype!r}")
+    return dtype
 
 
 def size(tensor: Tensor | None, name: str, rank: int, axis: int) -> int:

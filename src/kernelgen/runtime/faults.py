@@ -128,6 +128,11 @@ class FaultMonitor:
             if not any(record.device == device for record in self._leases):
                 self._leases[FaultRecord(device, self._codes, self._details)] = lambda: None
 
+    def poll(self) -> None:
+        """Raise any fault of this thread that has arrived, without waiting."""
+        for record in getattr(self._local, "lease", {}).values():
+            record.poll()
+
     def check(self) -> None:
         """Wait, and raise a fault of this thread or of one that has ended.
 

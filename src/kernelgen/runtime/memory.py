@@ -5,15 +5,19 @@ miss the TLB and fresh outputs fault.
 import ctypes
 import mmap
 import os
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from kernelgen.torch_compat.storage import with_own_storage
+
 Function = TypeVar("Function", bound=Callable[..., object])
 
 _LARGE = 4 << 20  # two huge pages
+_WORTH_RECYCLING = 128 << 10  # the least that malloc gives back to the system
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
@@ -37,6 +41,23 @@ def allocator(dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]
         return tensor
 
     return new_on_host if device.type == "cpu" else new_empty
+
+
+class RecycledMemory:
+    """Gives out zeros. On the host, where fresh pages are slow, it reuses those that were let go."""
+
+    def __init__(self) -> None:
+        self._spare: dict[int, Tensor] = {}  # at most one for each purpose
+
+    def zeros(self, purpose: int, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if device.type != "cpu" or count * dtype.itemsize < _WORTH_RECYCLING:
+            return torch.zeros(count, dtype=dtype, device=device)
+        memory = self._spare.pop(purpose, None)
+        if memory is None or (len(memory), memory.dtype) != (count, dtype):
+            memory = allocate((count,), dtype, device)
+        lent = with_own_storage(memory)
+        weakref.finalize(lent.untyped_storage(), self._spare.__setitem__, purpose, memory)
+        return lent.zero_()
 
 
 def holding(function: Function, *tensors: Tensor | None) -> Function:

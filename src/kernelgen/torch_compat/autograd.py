@@ -22,5 +22,7 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., object]]:
+    """Those that run before a leaf's gradient is accumulated, and those that run after."""
+    kinds = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+    return [hook for hooks in kinds if hooks for hook in hooks.values()]

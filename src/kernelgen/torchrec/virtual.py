@@ -17,7 +17,7 @@ from kernelgen.torchrec.hooks import find
 from kernelgen.torchrec.kernels import FusedTables
 from kernelgen.virtual import state_dicts
 from kernelgen.virtual.slab import IDS
-from kernelgen.virtual.table import VirtualTable
+from kernelgen.tables.virtual_table import VirtualTable
 
 
 @dataclass(frozen=True)

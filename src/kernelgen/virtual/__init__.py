@@ -2,12 +2,10 @@
 
 A lookup goes down this list, as far as its rows are:
 
-    module.py    the methods that `EmbeddingBags` gains
-    residence/   for a whole module: turns ids into slots, pins them, and places the slabs
-    rows/        for one table: creates, reads, writes and evicts rows
-    cache.py     chooses the rows that stay in the slab (slab.py), and writes the others back
-    stores/      RocksDB, a server, or dense tensors. All hold the records of records.py
+    row_cache.py   for a whole module: turns ids into slots (resolver.py), and pins them (pinning.py)
+    rows/          for one table: creates, reads, writes and evicts rows
+    cache.py       chooses the rows that stay in the slab (slab.py), and writes the others back
+    ../stores/     RocksDB, a server, or dense tensors
 
-Users describe a table with table.py, tiers.py and eviction.py. It is saved by commits.py,
-snapshots.py or state_dicts.py.
+A table is saved by commits.py, snapshots.py or state_dicts.py.
 """

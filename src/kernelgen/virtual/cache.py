@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernelgen.virtual.records import RecordLayout, exists
-from kernelgen.virtual.slab import MAX_SLOTS, Slab
-from kernelgen.virtual.stores.base import Store
-from kernelgen.virtual.tensors import distinct, pieces, where
+from kernelgen.stores.base import Store
+from kernelgen.stores.records import RecordLayout, exists
+from kernelgen.stores.tensors import distinct, pieces, where
+from kernelgen.tables.table import MAX_SLOTS
+from kernelgen.virtual.slab import Slab
 
 
 @dataclass
@@ -214,15 +215,15 @@ class Cache(Store):
         return slots[:count]
 
     def _ranked(self, count: int) -> Tensor:
-        """Least recently used first, but each doubling of a row's updates earns it another stay."""
+        """Lowest score first, where score = log2(1 + updates) x average residency - age."""
         slots = where(self._unpinned())
         if len(slots) <= count:
             return slots
-        stay = len(self.slab) / count  # in calls, if all rows took turns
+        residency = len(self.slab) / count  # in calls, if all rows took turns
         age = (self.pins.floor - self.slab.used[slots]).float()
-        worth = stay * self.slab.updates[slots].float().log1p() / math.log(2) - age
+        score = residency * self.slab.updates[slots].float().log1p() / math.log(2) - age
         ranked = min(len(slots), max(count, len(self.slab) // 8))
-        return slots[worth.topk(ranked, largest=False, sorted=ranked > count).indices]
+        return slots[score.topk(ranked, largest=False, sorted=ranked > count).indices]
 
     def _demote(self, slots: Tensor) -> None:
         self._write_back(slots[self.slab.dirty[slots]])

@@ -9,14 +9,16 @@ import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from kernelgen.virtual.guards import housekeeping
-from kernelgen.virtual.manifest import Manifest, StoreError, StoreInUse
+from kernelgen.runtime.interrupts import atomic_no_grad
+from kernelgen.stores.base import DurableStore
+from kernelgen.stores.connect import connect
+from kernelgen.stores.manifest import Manifest, StoreError, StoreInUse
+from kernelgen.tables.virtual_table import VirtualTable
 from kernelgen.virtual.rows.virtual import VirtualRows
-from kernelgen.virtual.stores.base import DurableStore
-from kernelgen.virtual.table import VirtualTable
+from kernelgen.virtual.turns import Turns
 
 
-def open_tables(tables: Sequence[VirtualTable]) -> list[VirtualRows]:
+def open_tables(tables: Sequence[VirtualTable], turns: Turns) -> list[VirtualRows]:
     """No store changes until all have been locked and checked."""
     with ExitStack() as on_failure:
         stores: dict[str, DurableStore] = {}
@@ -35,16 +37,15 @@ def open_tables(tables: Sequence[VirtualTable]) -> list[VirtualRows]:
                     store.publish()
                 store.open(Manifest.of_empty(table))
         on_failure.pop_all()
-    return [VirtualRows(table, stores.get(str(table.name))) for table in tables]
+    return [VirtualRows(table, stores.get(str(table.name)), turns) for table in tables]
 
 
 def _connect(table: VirtualTable) -> DurableStore | None:
-    tier = table.backend_type.tier(table)
     try:
-        return tier.connect()
+        return connect(table)
     except StoreInUse:
         gc.collect()  # a module that was dropped keeps its lock until it is collected
-        return tier.connect()
+        return connect(table)
 
 
 def _last_commit(store: DurableStore, published: set[str]) -> Manifest | None:
@@ -72,7 +73,7 @@ class Committer:
     def has_changes(self) -> bool:
         return any(self.has_stepped or rows.has_changed for rows in self.tables)
 
-    @housekeeping
+    @atomic_no_grad
     def commit(self) -> None:
         self._publish()  # what an earlier failure left, before its prepared state is replaced
         commit = uuid.uuid4().hex[:16]

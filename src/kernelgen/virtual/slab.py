@@ -10,10 +10,9 @@ from torch import Tensor
 from kernelgen.genscript.operators.virtual import CELL, Index
 from kernelgen.runtime.loader import load
 from kernelgen.runtime.memory import allocate
-from kernelgen.virtual.records import HISTORY, UPDATES, Columns, RecordLayout
-from kernelgen.virtual.tensors import where
+from kernelgen.stores.records import HISTORY, UPDATES, Columns, RecordLayout
+from kernelgen.stores.tensors import where
 
-MAX_SLOTS = 2**31 - 1  # the hash has 32 bits, and there are two cells for each slot
 IDS = "ids"
 _VACANT = -1
 

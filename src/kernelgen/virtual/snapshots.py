@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kernelgen.virtual.manifest import Manifest, StoreError
-from kernelgen.virtual.records import WORD, Field, RecordLayout
+from kernelgen.stores.folder import sync
+from kernelgen.stores.manifest import Manifest, StoreError
+from kernelgen.stores.records import WORD, Field, RecordLayout
 from kernelgen.virtual.rows.virtual import VirtualRows
-from kernelgen.virtual.stores.folder import sync
 
 
 def save(tables: Sequence[VirtualRows], path: Path) -> None:

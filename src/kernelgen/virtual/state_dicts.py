@@ -6,15 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelgen.embedding.checkpoint import check_shapes, refuse
 from kernelgen.runtime.memory import total_memory
-from kernelgen.virtual.guards import housekeeping
-from kernelgen.virtual.records import HISTORY, WEIGHTS, Columns, Field
+from kernelgen.stores.records import HISTORY, WEIGHTS, Columns, Field
+from kernelgen.stores.tensors import distinct
+from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_shapes
 from kernelgen.virtual.rows.virtual import VirtualRows
 from kernelgen.virtual.slab import IDS
-from kernelgen.virtual.tensors import distinct
+from kernelgen.virtual.turns import exclusive
 
 _SEED = "seed"
+_PARTS = (IDS, WEIGHTS, HISTORY, _SEED)
+
+
+def keys_of(tables: Sequence[VirtualRows], prefix: str) -> list[str]:
+    return [f"{prefix}{rows.name}.{part}" for rows in tables for part in _PARTS]
 
 
 def save_rows(tables: Sequence[VirtualRows], prefix: str) -> dict[str, Tensor]:
@@ -35,20 +40,20 @@ def take_rows(
         own, count = f"{prefix}{rows.name}.", _count(saved.get(f"{prefix}{rows.name}.{IDS}"))
         shapes |= {own + name: (count, *shape) for name, _, shape in rows.cache.layout.fields[:2]}
         shapes |= {own + IDS: (count,), own + _SEED: ()}
-    check_shapes(shapes, saved, prefix)
+    refuse_checkpoint(wrong_shapes(shapes, saved), RuntimeError)
     taken = []
     for rows in tables:
-        keys = {part: f"{prefix}{rows.name}.{part}" for part in (IDS, WEIGHTS, HISTORY, _SEED)}
+        keys = dict(zip(_PARTS, keys_of([rows], prefix), strict=True))
         absent = [key for key in keys.values() if key not in saved]
         missing += absent
         if len(absent) < len(keys):
-            refuse([f"{key} is missing" for key in absent], RuntimeError)
+            refuse_checkpoint([f"{key} is missing" for key in absent], RuntimeError)
             _check_ids(rows, saved[keys[IDS]])
             taken.append((rows, {part: saved.pop(key) for part, key in keys.items()}))
     return taken
 
 
-@housekeeping
+@exclusive
 def load_rows(rows: VirtualRows, parts: Columns) -> None:
     """A row that is here already keeps its optimizer state."""
     ids = parts[IDS].cpu()
@@ -64,16 +69,16 @@ def save_states(rows: VirtualRows) -> Columns:
 
 def check_states(tables: Sequence[VirtualRows], saved: Mapping[str, Columns]) -> None:
     if sorted(saved) != (names := sorted(rows.name for rows in tables)):
-        refuse([f"it has the virtual tables {sorted(saved)}, not {names}"])
+        refuse_checkpoint([f"it has the virtual tables {sorted(saved)}, not {names}"])
     for rows in tables:
         parts, fields = saved[rows.name], rows.cache.layout.states or ()
         if parts.keys() != (wanted := {IDS, *(field.name for field in fields)}):
-            refuse([f"table {rows.name!r} has {sorted(parts)}, not {sorted(wanted)}"])
+            refuse_checkpoint([f"table {rows.name!r} has {sorted(parts)}, not {sorted(wanted)}"])
         _check_ids(rows, parts[IDS])
         rows.check_columns(parts[IDS], {field.name: parts[field.name] for field in fields})
 
 
-@housekeeping
+@exclusive
 def load_states(rows: VirtualRows, parts: Columns) -> None:
     ids, fields = parts[IDS].cpu(), rows.cache.layout.states or ()
     if not fields:
@@ -85,7 +90,7 @@ def load_states(rows: VirtualRows, parts: Columns) -> None:
         rows.assign(ids, {field.name: parts[field.name] for field in fields})
 
 
-@housekeeping
+@exclusive
 def _export(rows: VirtualRows, fields: Sequence[Field]) -> Columns:
     count, layout = len(rows), rows.cache.layout
     if count * layout.bytes > total_memory(torch.device("cpu")) // 2:
@@ -113,4 +118,4 @@ def _count(ids: object) -> int:
 
 def _check_ids(rows: VirtualRows, ids: Tensor) -> None:
     if ids.dtype != torch.int64 or ids.ndim != 1 or len(distinct(ids)) != len(ids):
-        refuse([f"the ids of table {rows.name!r} are not distinct int64 values"])
+        refuse_checkpoint([f"the ids of table {rows.name!r} are not distinct int64 values"])

@@ -11,22 +11,25 @@ import torch
 from torch import Tensor
 
 from kernelgen.genscript.operators.virtual import TALLY
+from kernelgen.stores.background import Background
+from kernelgen.stores.base import Store
+from kernelgen.stores.records import Columns, Field
+from kernelgen.stores.tensors import pieces, where
+from kernelgen.tables.table import FIRST_ID, LAST_ID, HostTable
+from kernelgen.tables.virtual_table import VirtualTable
 from kernelgen.virtual.cache import Cache
-from kernelgen.virtual.guards import housekeeping
-from kernelgen.virtual.records import Columns, Field
 from kernelgen.virtual.rows import Statistics
 from kernelgen.virtual.slab import IDS, Slab
-from kernelgen.virtual.stores.background import Background
-from kernelgen.virtual.stores.base import FIRST_ID, LAST_ID, Store
-from kernelgen.virtual.table import HostTable, VirtualTable
-from kernelgen.virtual.tensors import pieces, where
+from kernelgen.virtual.turns import Turns, exclusive
 
 
 class CachedRows:
     """The rows of one table of a module."""
 
-    def __init__(self, table: VirtualTable | HostTable, store: Store, limit: int | None) -> None:
-        self.table = table
+    def __init__(
+        self, table: VirtualTable | HostTable, store: Store, limit: int | None, turns: Turns
+    ) -> None:
+        self.table, self.turns = table, turns
         self.name = str(table.name)
         self._background = Background(store)
         self._cache = Cache(self._background, limit)
@@ -50,6 +53,7 @@ class CachedRows:
     def __len__(self) -> int:
         raise NotImplementedError
 
+    @exclusive
     def statistics(self) -> Statistics:
         """Waits for the device."""
         cache = self.cache
@@ -79,7 +83,7 @@ class CachedRows:
     def prefetch(self, ids: Tensor) -> None:
         self._background.prefetch(ids)
 
-    @housekeeping
+    @exclusive
     def trim(self) -> None:
         self.cache.trim()
 

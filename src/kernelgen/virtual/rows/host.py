@@ -7,29 +7,29 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kernelgen.virtual.guards import housekeeping
-from kernelgen.virtual.records import WEIGHTS, Columns, Field, RecordLayout
+from kernelgen.stores.dense import DenseStore
+from kernelgen.stores.records import WEIGHTS, Columns, Field, RecordLayout
+from kernelgen.stores.tensors import pieces, where
+from kernelgen.tables.table import HostTable
 from kernelgen.virtual.rows.cached import CachedRows
-from kernelgen.virtual.stores.dense import DenseStore
-from kernelgen.virtual.table import HostTable
-from kernelgen.virtual.tensors import pieces, where
+from kernelgen.virtual.turns import Turns, exclusive
 
 
 class HostRows(CachedRows):
     table: HostTable
 
-    def __init__(self, table: HostTable) -> None:
+    def __init__(self, table: HostTable, turns: Turns) -> None:
         layout = RecordLayout(Field(WEIGHTS, table.dtype, (table.dim,)))
         self.store = DenseStore(table.rows, layout)
         limit = table.rows // 5 if table.cache_rows is None else min(table.cache_rows, table.rows)
-        super().__init__(table, self.store, limit)
+        super().__init__(table, self.store, limit, turns)
         self.is_exposed = False
         self._pinned_address = 0
 
     def __len__(self) -> int:
         return self.table.rows
 
-    @housekeeping
+    @exclusive
     def expose(self) -> Columns:
         """The whole table, up to date. What is written to it counts until the next `refresh`."""
         if not self.is_exposed:
@@ -37,7 +37,7 @@ class HostRows(CachedRows):
             self.is_exposed = True
         return self.store.columns
 
-    @housekeeping
+    @exclusive
     def refresh(self) -> None:
         cache = self.cache
         for slots in pieces(where(cache.slab.occupied), cache.chunk_rows):
@@ -50,14 +50,11 @@ class HostRows(CachedRows):
         super().set_states(())
         super().set_states(states)
 
-    def take_in(self, parameter: Tensor | None) -> Tensor:
-        """The weights, with the values of a parameter whose tensor was replaced."""
+    def weights_for(self, parameter: Tensor | None) -> Tensor:
+        """What the module's parameter is to be a view of. One that was replaced is copied there."""
         weights = self.store.columns[WEIGHTS]
         if parameter is not None and parameter.data_ptr() != weights.data_ptr():
-            if parameter.shape != weights.shape:
-                shapes = f"{list(weights.shape)}, got {list(parameter.shape)}"
-                raise ValueError(f"table {self.name!r} is {shapes}")
-            self.expose()[WEIGHTS].copy_(parameter.detach())
+            self.expose()
         return weights
 
     def close(self) -> None:

@@ -4,16 +4,16 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from kernelgen.embedding.table import whole_number
-from kernelgen.virtual.cache import Cache
-from kernelgen.virtual.eviction import Eviction
-from kernelgen.virtual.guards import housekeeping, on_one_thread
-from kernelgen.virtual.manifest import Manifest, StoreError
-from kernelgen.virtual.records import (
+from kernelgen.runtime.checks import integer
+from kernelgen.stores.background import on_one_thread
+from kernelgen.stores.base import DurableStore, NoStore, Store
+from kernelgen.stores.manifest import Manifest, StoreError
+from kernelgen.stores.records import (
     HISTORY,
     UPDATED_AT,
     UPDATES,
@@ -24,20 +24,23 @@ from kernelgen.virtual.records import (
     microseconds,
     state_column,
 )
+from kernelgen.stores.tensors import distinct, host_ids, pieces, where
+from kernelgen.tables.eviction import Eviction
+from kernelgen.tables.table import FIRST_ID, LAST_ID
+from kernelgen.tables.virtual_table import VirtualTable
+from kernelgen.virtual.cache import Cache
 from kernelgen.virtual.rows import Rows
 from kernelgen.virtual.rows.cached import CachedRows
-from kernelgen.virtual.stores.base import FIRST_ID, LAST_ID, DurableStore, NoStore, Store
-from kernelgen.virtual.table import VirtualTable
-from kernelgen.virtual.tensors import distinct, host_ids, pieces, where
+from kernelgen.virtual.turns import Turns, exclusive
 
 
 class VirtualRows(CachedRows):
     table: VirtualTable
 
-    def __init__(self, table: VirtualTable, durable: DurableStore | None) -> None:
+    def __init__(self, table: VirtualTable, durable: DurableStore | None, turns: Turns) -> None:
         self.durable = durable
         manifest = (durable and durable.committed) or Manifest.of_empty(table)
-        super().__init__(table, durable or NoStore(manifest.layout), None)
+        super().__init__(table, durable or NoStore(manifest.layout), None, turns)
         if durable is not None:
             self._finish.append(durable.close)
         self.seed = manifest.seed
@@ -49,14 +52,14 @@ class VirtualRows(CachedRows):
         """The number of rows that exist. Waits for the device."""
         return self._rows_untallied + self._tallied("created")
 
-    @housekeeping
+    @exclusive
     def read(self, ids: Tensor | Sequence[int]) -> Rows:
         """The rows of any ids. One that does not exist shows its first weights, and is not made."""
         ids = host_ids(ids)
         ordered, inverse = torch.unique(ids, return_inverse=True)
         return self._rows(ids, self._with_first_weights(ordered)[inverse])
 
-    @housekeeping
+    @exclusive
     def write(
         self,
         ids: Tensor | Sequence[int],
@@ -67,7 +70,7 @@ class VirtualRows(CachedRows):
         columns = {state_column(name): values for name, values in (states or {}).items()}
         self.assign(host_ids(ids), columns if weights is None else columns | {WEIGHTS: weights})
 
-    @housekeeping
+    @exclusive
     def erase(self, ids: Tensor | Sequence[int]) -> int:
         """Delete rows, with their optimizer state. Returns how many of them existed."""
         cache, erased = self.cache, 0
@@ -83,11 +86,16 @@ class VirtualRows(CachedRows):
 
     def scan(self, bucket: int = 0, buckets: int = 1) -> Iterator[Rows]:
         """The rows of one of `buckets` equal ranges of int64, in order, a few MB at a time."""
-        if not 0 <= whole_number("bucket", bucket) < whole_number("buckets", buckets) <= 2**64:
+        if not 0 <= integer("bucket", bucket) < integer("buckets", buckets) <= 2**64:
             raise ValueError(f"bucket must be from 0 to buckets - 1, got {bucket} of {buckets}")
         first, stop = (FIRST_ID + (int(at) << 64) // int(buckets) for at in (bucket, bucket + 1))
-        return (self._rows(ids, records) for ids, records in self.chunks(first, stop - 1))
+        return iter(partial(self._next_rows, self.chunks(first, stop - 1)), None)
 
+    @exclusive
+    def _next_rows(self, chunks: Iterator[tuple[Tensor, Tensor]]) -> Rows | None:
+        return next((self._rows(ids, records) for ids, records in chunks), None)
+
+    @exclusive
     def export(self, bucket: int = 0, buckets: int = 1) -> Rows:
         """All that `scan` yields, in one piece."""
         parts = list(self.scan(bucket, buckets)) or [self.read([])]
@@ -97,7 +105,7 @@ class VirtualRows(CachedRows):
             torch.cat(ids), torch.cat(weights), joined, torch.cat(updates), torch.cat(times)
         )
 
-    @housekeeping
+    @exclusive
     def evict(self, eviction: Eviction | None = None) -> int:
         """Apply `eviction`, or else the table's own. Returns the number of rows deleted."""
         if (eviction := eviction or self.table.eviction) is None:
@@ -105,7 +113,7 @@ class VirtualRows(CachedRows):
         now, before = microseconds(self.clock), len(self)
         kept_ids, kept_times = [], []
         for ids, records in self.chunks():
-            failing = eviction.fails(self.cache.layout.split(records), now)
+            failing = _fails(eviction, self.cache.layout.split(records), now)
             self.erase(ids[failing])
             if eviction.max_rows is not None:
                 kept_ids.append(ids[~failing])
@@ -188,7 +196,7 @@ class VirtualRows(CachedRows):
         super().set_states(states)
 
     def move_to(self, device: torch.device) -> None:
-        limits, cache = self.table.backend_type.tier(self.table).limits(device), self.cache
+        limits, cache = self.table.tier.limits(device), self.cache
         self._background.call(self._add_host_cache, limits.host)
         cache.limit = limits.slab
         if limits.slab is not None and len(cache.slab) > limits.slab:
@@ -261,3 +269,16 @@ class VirtualRows(CachedRows):
             ids.to(slab.device), table.dim, seed, center, scale, uniform
         )
         return rows.to(table.dtype)
+
+
+def _fails(eviction: Eviction, rows: Columns, now: int) -> Tensor:
+    """Whether each row fails a limit of its own. Times are in microseconds."""
+    history = rows[HISTORY]
+    failing = torch.zeros_like(history[:, UPDATES], dtype=torch.bool)
+    if eviction.max_age is not None:
+        failing |= (now - history[:, UPDATED_AT]).double() > eviction.max_age * 1e6
+    if eviction.min_updates is not None:
+        failing |= history[:, UPDATES] < eviction.min_updates
+    if eviction.min_norm is not None:
+        failing |= rows[WEIGHTS].double().norm(dim=1) < eviction.min_norm
+    return failing

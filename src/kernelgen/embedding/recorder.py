@@ -1,0 +1,246 @@
+"""Keeps the gradients of a module's fused tables, from backward until the step.
+
+A step's cost must not grow with the number of tables. So backward records one batch for them all,
+and a table gets a `TableGradient` of its own only when someone reads or sets its `.grad`.
+"""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from threading import RLock
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from kernelgen.embedding.batch import Batch
+from kernelgen.embedding.gradient_tensor import GradientTensor
+from kernelgen.embedding.gradients import GradientKernels
+from kernelgen.embedding.table_gradient import TableGradient
+from kernelgen.runtime.memory import total_memory
+from kernelgen.tables.parameter import TableParameter, has_user_hooks
+from kernelgen.tables.store import TableStore
+from kernelgen.torch_compat.autograd import after_backward, backward_id
+from kernelgen.torch_compat.modules import parameters_of, watch_parameters
+from kernelgen.torch_compat.subclasses import without_overrides
+
+_MAX_BATCHES = 1024
+_MEMORY_SHARE = 4  # recorded batches may fill a quarter of the device
+_UNSTEPPED_ROUNDS = 100  # more than a scaler skips while it looks for its first scale
+
+
+class Recorder:
+    def __init__(
+        self, kernels: GradientKernels, lock: RLock, name: str, max_batches: int | None
+    ) -> None:
+        self.kernels, self.lock, self.max_batches, self._name = kernels, lock, max_batches, name
+        self.batches: list[Batch] = []
+        self.seen: dict[int, GradientTensor | None] = {}  # by table; None if it was cleared
+        self.trained = self.hooked = self.recorded = frozenset[int]()
+        self.has_trained_table = self.has_hooked_table = False  # for a compiled graph's guards
+        self.is_hidden = False  # from an ordinary optimizer that also holds the tables
+        self.passed_over_by: set[int] = set()  # the ids of those that have stepped since backward
+        self.was_stepped = False
+        self.on_gradient: Callable[[Batch | None], None] = lambda batch: None
+        self.on_discard: Callable[[], None] = lambda: None
+        self._dropped = 0
+        self._only: frozenset[int] | None = None
+        self._offered: dict[int, list[Batch]] = {}
+        # Through autograd, each table's gradient would cost 11 µs. So a lookup's node hangs on
+        # this leaf instead, and a compiled one's on `compiled_anchor`.
+        with torch.inference_mode(False):
+            self.anchor = self.compiled_anchor = torch.empty(0, device="cpu", requires_grad=True)
+            self._anchor_node = get_gradient_edge(self.anchor)  # or each forward makes it anew
+
+    @torch.inference_mode(False)
+    def claim(self) -> None:
+        """Take over the gradients of the module's present parameters."""
+        store = self.kernels.store
+        parameters = store.parameters()
+        if not all(isinstance(each, nn.Parameter) for each in parameters):
+            raise TypeError("a fused optimizer's tables cannot be replaced by plain tensors")
+        with without_overrides():
+            for index, parameter in enumerate(parameters):
+                if not isinstance(parameter, TableParameter) or parameter.keeper() is None:
+                    parameter.grad = None
+                table = TableParameter.convert(parameter)
+                table.keeper, table.index = weakref.ref(self), index
+            tables = list(enumerate(parameters))
+            self._choose(
+                frozenset(index for index, each in tables if each.requires_grad),
+                frozenset(index for index, each in tables if has_user_hooks(each)),
+            )
+        watch_parameters(store.holder, partial(_doubt, weakref.ref(store)))
+        store.may_have_changed = False
+        if self.compiled_anchor is self.anchor or self.compiled_anchor.device != store.device:
+            self.compiled_anchor = torch.zeros(1, device=store.device, requires_grad=True)
+            accept = partial(Recorder._accept_offers, weakref.proxy(self))
+            self.compiled_anchor.register_post_accumulate_grad_hook(accept)  # type: ignore[no-untyped-call]
+            for index, tensor in self.seen.items():
+                self.seen[index] = (
+                    None if tensor is None else GradientTensor.of(tensor.value.to(store.device))
+                )
+
+    def notice_change(self, index: int, parameter: Tensor) -> None:
+        store = self.kernels.store
+        store.may_have_changed = True
+        if parameters_of(store.holder).get(str(store.tables[index].name)) is parameter:
+            trained = self.trained - {index} | ({index} if parameter.requires_grad else set())
+            hooked = self.hooked - {index} | ({index} if has_user_hooks(parameter) else set())
+            self._choose(trained, hooked)
+
+    def record(self, batch: Batch) -> None:
+        """Called by backward."""
+        with self.lock:
+            if batch.tables is not self.recorded:  # some have been frozen since the forward pass
+                batch.tables &= self.recorded
+            if self._only is not None:
+                batch.tables &= self._only
+            if not batch.tables:
+                return
+            if self.seen:
+                self._drop_cleared_batches()
+            if self.batches:
+                self._check_room(batch)
+            self.on_gradient(batch)
+            self.batches.append(batch)
+            for index in self.seen.keys() & batch.tables if self.seen else ():
+                self._own(index).add_batch(batch)
+            self.is_hidden, self.passed_over_by = False, set()
+
+    def offer(self, batch: Batch) -> None:
+        """Called by a compiled backward, which runs whole whatever autograd was asked for.
+
+        The batch is recorded only if this pass goes on to accumulate into `compiled_anchor`.
+        """
+        task = backward_id()
+        self._offered.setdefault(task, []).append(batch)
+        after_backward(lambda: self._offered.pop(task, None))
+
+    @contextmanager
+    def only_for(self, tables: frozenset[int]) -> Iterator[Sequence[Tensor]]:
+        """Around `backward(inputs=...)`. Gives the leaves that must be added to its inputs."""
+        try:
+            self._only = tables
+            yield self.anchor, self.compiled_anchor
+        finally:
+            self._only = None
+
+    def gradient_of(self, index: int) -> GradientTensor | None:
+        if self.is_hidden:
+            return None
+        if self.batches and index not in self.seen:
+            with self.lock:
+                if own := [batch for batch in self.batches if index in batch.tables]:
+                    self.seen[index] = GradientTensor.of(TableGradient(self.kernels, index, own))
+        return self.seen.get(index)
+
+    def set_gradient(self, index: int, gradient: Tensor | None) -> None:
+        with self.lock:
+            if gradient is not None:
+                self.seen[index] = self._as_own(index, gradient)
+            elif self.batches or index in self.seen:
+                self.seen[index] = None
+                is_all = all(batch.tables <= self.seen.keys() for batch in self.batches)
+                if is_all and all(each is None for each in self.seen.values()):
+                    self.discard()
+
+    def add_gradient(self, index: int, gradient: Tensor) -> None:
+        """Called by backward, for any use of a table but a lookup."""
+        with self.lock:
+            self.is_hidden, self.passed_over_by = False, set()
+            self.on_gradient(None)
+            self.gradient_of(index)
+            self._own(index).add(gradient)
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self.batches) or any(each is not None for each in self.seen.values())
+
+    def gradients(self) -> list[TableGradient]:
+        """Of every table that has one."""
+        self.is_hidden = False
+        found = map(self.gradient_of, range(len(self.kernels.store.tables)))
+        return [each.value for each in found if each is not None]
+
+    def clear(self) -> None:
+        """After a step."""
+        self.batches, self.seen, self.is_hidden = [], {}, False
+
+    def discard(self) -> None:
+        """Drop every gradient, without a step."""
+        with self.lock:
+            is_waste = not self.was_stepped and self.has_gradients
+            self.clear()
+            self.on_discard()
+        if is_waste:
+            self._dropped += 1
+            if self._dropped >= (2 if self.passed_over_by else _UNSTEPPED_ROUNDS):
+                self.was_stepped = True  # so that it is said once
+                warnings.warn(
+                    f"the tables are not being trained: their gradients keep being cleared, and "
+                    f"{self._name} has never been stepped. Call its step() after backward, or "
+                    "join it to the other optimizer with optim.Combined",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+
+    def _choose(self, trained: frozenset[int], hooked: frozenset[int]) -> None:
+        """A table with a hook gets a sparse gradient through autograd, for the hook to see."""
+        self.trained, self.hooked = trained, hooked
+        if self.recorded != trained - hooked:
+            self.recorded = trained - hooked
+        self.has_trained_table, self.has_hooked_table = bool(trained), bool(trained & hooked)
+
+    def _own(self, index: int) -> TableGradient:
+        if (tensor := self.seen.get(index)) is None:
+            tensor = self.seen[index] = GradientTensor.of(TableGradient(self.kernels, index))
+        return tensor.value
+
+    def _as_own(self, index: int, gradient: Tensor) -> GradientTensor:
+        if isinstance(gradient, GradientTensor):
+            value = gradient.value
+            is_pinned = value.summed is None and set(value.batches) <= set(self.batches)
+            is_current = gradient is self.seen.get(index) or is_pinned or not value.is_cached
+            if (value.kernels, value.index) == (self.kernels, index) and is_current:
+                return gradient
+            gradient = gradient.to_dense()
+        own = GradientTensor.of(TableGradient(self.kernels, index))
+        if (gradient.shape, gradient.device) != (own.shape, own.device):
+            raise RuntimeError(
+                f"this table's gradient is {list(own.shape)} on {own.device}, got "
+                f"{list(gradient.shape)} on {gradient.device}"
+            )
+        own.value.add(gradient)
+        return own
+
+    def _drop_cleared_batches(self) -> None:
+        kept = {b for each in self.seen.values() if each is not None for b in each.value.batches}
+        self.batches = [b for b in self.batches if b in kept or not b.tables <= self.seen.keys()]
+
+    def _accept_offers(self, anchor: Tensor) -> None:
+        anchor.grad = None
+        for batch in self._offered.pop(backward_id(), ()):
+            self.record(batch)
+
+    def _check_room(self, batch: Batch) -> None:
+        count = len(self.batches)
+        held = sum(tensor.nbytes for each in self.batches for tensor in each.tensors)
+        if self.max_batches is None:
+            room = total_memory(self.kernels.store.device) // _MEMORY_SHARE
+            is_full = count >= _MAX_BATCHES or held + sum(t.nbytes for t in batch.tensors) > room
+        else:
+            is_full = count >= self.max_batches
+        if is_full:
+            raise RuntimeError(
+                f"{self._name} holds {count} batches ({held / 2**20:,.1f} MiB) that were never "
+                "stepped. Call its step() or zero_grad() after backward, or freeze the tables with "
+                "requires_grad_(False). To accumulate more, give it a larger max_batches"
+            )
+
+
+def _doubt(store: "weakref.ref[TableStore]") -> None:
+    if (found := store()) is not None:
+        found.may_have_changed = True

@@ -1,0 +1,201 @@
+"""The gradient of one fused table, which is not summed until something needs the sums."""
+
+from collections.abc import Sequence
+from copy import copy
+
+import torch
+from torch import Tensor
+
+from kernelgen.embedding.batch import Batch
+from kernelgen.embedding.gradients import GradientKernels
+
+
+class TableGradient:
+    """Its value is `factor` times the sum of `batches`, plus `summed`. All of it is fp32."""
+
+    def __init__(self, kernels: GradientKernels, index: int, batches: Sequence[Batch] = ()) -> None:
+        self.kernels, self.index = kernels, index
+        self.clear()
+        self.batches = list(batches)
+
+    def clear(self) -> None:
+        self.batches = []
+        self.factor: Tensor | None = None
+        self.summed: Tensor | None = None  # dense, or sparse and coalesced
+        # The rows of a dense `summed` that a step updates even if they are zero. None is all.
+        self.touched: Tensor | None = None
+        self.unscaled_by: Tensor | None = None
+
+    def copy(self) -> "TableGradient":
+        twin = copy(self)
+        twin.batches = list(self.batches)
+        twin.summed = None if self.summed is None else self.summed.clone()
+        return twin
+
+    def to(self, device: torch.device) -> "TableGradient":
+        """In place. The batches follow their tables when they are next used."""
+        for name in ("factor", "summed", "touched", "unscaled_by"):
+            if (tensor := getattr(self, name)) is not None:
+                setattr(self, name, tensor.to(device))
+        return self
+
+    @property
+    def is_cached(self) -> bool:
+        """Then its rows are slots of the cache, and mean nothing outside it."""
+        return self.kernels.store.storage.layout.tables[self.index].is_slab
+
+    def add_batch(self, batch: Batch) -> None:
+        if self.factor is not None:
+            self.settle()
+        self.batches.append(batch)
+
+    def add(self, gradient: Tensor) -> None:
+        """Add an ordinary gradient. After a dense one, the step updates every row."""
+        if self.is_cached:
+            raise self.refusal("a gradient from anywhere but a lookup")
+        if gradient.is_sparse and gradient.sparse_dim() != 1:
+            gradient = gradient.to_dense()
+        self._add(gradient.detach().float())
+
+    def settle(self) -> None:
+        """Sum the batches into `summed`."""
+        if (batch := self.kernels.combine(self.batches)) is not None:
+            if self.summed is not None and not self.summed.is_sparse and self.touched is None:
+                (total,) = self.kernels.dense(batch, (self.index,), torch.float32)
+            else:
+                if batch.sparse_gradients is None:
+                    every = tuple(range(len(batch.saved.layout)))
+                    batch.sparse_gradients = self.kernels.sparse(batch, every, torch.float32)
+                total = batch.sparse_gradients[self.index].clone()
+            if self.factor is not None:
+                _values(total).mul_(self.factor)
+            self._add(total)
+        self.batches, self.factor = [], None
+
+    def values(self) -> Tensor:
+        """A writable view of all its elements but some zeros."""
+        self.settle()
+        if self.summed is None:
+            return torch.zeros(0, dtype=torch.float32, device=self.kernels.store.device)
+        return _values(self.summed)
+
+    def dense(self, purpose: object) -> Tensor:
+        """A writable view of all its elements, which it keeps in this form from now on."""
+        if self.is_cached:
+            raise self.refusal(purpose)
+        self.settle()
+        if self.summed is None:
+            layout = self.kernels.store.storage.layout
+            table = layout.tables[self.index]
+            self.touched = layout.cuts[:0]
+            self.summed = self.touched.new_zeros(table.rows, table.dim, dtype=torch.float32)
+        elif self.summed.is_sparse:
+            self.touched, self.summed = self.summed.indices()[0], self.summed.to_dense()
+        return self.summed
+
+    def rows(self) -> tuple[Tensor, Tensor] | None:
+        """The rows that a step updates, in order, and their gradients."""
+        self.settle()
+        if (summed := self.summed) is None:
+            return None
+        if summed.is_sparse:
+            return summed.indices()[0], summed.values()
+        if self.touched is None:
+            return torch.arange(len(summed), device=summed.device), summed
+        ids = (summed != 0).any(dim=1).index_fill_(0, self.touched, True).nonzero().view(-1)
+        return ids, summed[ids]
+
+    def refusal(self, purpose: object) -> RuntimeError:
+        name = self.kernels.store.tables[self.index].name
+        return RuntimeError(
+            f"table {name!r} is cached, so its gradient has no dense form, and cannot take "
+            f"{purpose}. It can be cleared, scaled and clipped"
+        )
+
+    def _add(self, gradient: Tensor) -> None:
+        if self.summed is None:
+            self.summed = gradient.coalesce() if gradient.is_sparse else gradient
+        elif not gradient.is_sparse:
+            self.summed, self.touched = gradient + self.summed, None
+        elif self.summed.is_sparse:
+            # A slab may have changed size between the two.
+            shape = max(self.summed.shape, gradient.shape)
+            terms = (each.clone().sparse_resize_(shape, 1, 1) for each in (self.summed, gradient))
+            self.summed = torch.add(*terms).coalesce()
+        else:
+            self.summed.add_(gradient)
+            if self.touched is not None:
+                self.touched = torch.cat([self.touched, gradient.coalesce().indices()[0]])
+
+
+def _values(gradient: Tensor) -> Tensor:
+    return gradient.values() if gradient.is_sparse else gradient
+
+
+def scale(gradients: Sequence[TableGradient], factor: Tensor) -> None:
+    """`factor` is one fp32 number on their device. Tables that shared a factor still do."""
+    products: dict[int, tuple[Tensor | None, Tensor]] = {}
+    for gradient in gradients:
+        if id(old := gradient.factor) not in products:
+            products[id(old)] = old, factor.clone() if old is None else old * factor
+        gradient.factor = products[id(old)][1]
+        if gradient.summed is not None:
+            _values(gradient.summed).mul_(factor)
+
+
+def unscale(gradients: Sequence[TableGradient], inverse_scale: Tensor) -> None:
+    """`scale`, but only once for a table that two optimizers hold.
+
+    A scaler that only looks for overflows passes 1, which does not count.
+    """
+    groups: dict[int, list[TableGradient]] = {}
+    for gradient in dict.fromkeys(gradients):
+        groups.setdefault(id(gradient.unscaled_by), []).append(gradient)
+    for group in groups.values():
+        earlier = group[0].unscaled_by
+        factor = inverse_scale if earlier is None else torch.where(earlier == 1, inverse_scale, 1.0)
+        scale(group, factor)
+        total = factor.clone() if earlier is None else earlier * factor
+        for gradient in group:
+            gradient.unscaled_by = total
+
+
+def norms(gradients: Sequence[TableGradient], order: float) -> list[Tensor]:
+    """For an `order` above 0. That of order 2 takes one launch for all the tables of a module."""
+    found: list[Tensor] = []
+    shared: dict[tuple[object, ...], Sequence[Tensor]] = {}
+    for gradient in gradients:
+        key, kernels = (id(gradient.factor), *gradient.batches), gradient.kernels
+        is_recorded = order == 2 and gradient.summed is None
+        if is_recorded and key not in shared and (batch := kernels.combine(gradient.batches)):
+            roots = kernels.squared_norms(batch).sqrt()
+            shared[key] = (
+                roots if gradient.factor is None else roots * gradient.factor.abs()
+            ).unbind()
+        if is_recorded and key in shared:
+            found.append(shared[key][gradient.index])
+        else:
+            values = gradient.copy().values()
+            found.append(torch.linalg.vector_norm(values, order) if len(values) else values.sum())
+    return found
+
+
+def overflows(
+    batches: Sequence[Batch], gradients: Sequence[TableGradient], device: torch.device
+) -> Tensor:
+    """1.0 if any of these holds a number that is not finite, or else 0.0. It does not wait."""
+    batches = [*batches, *(batch for gradient in gradients for batch in gradient.batches)]
+    tensors = [_values(each.summed) for each in gradients if each.summed is not None]
+    tensors += {
+        id(each.factor): each.factor for each in gradients if each.factor is not None
+    }.values()
+    for batch in dict.fromkeys(batches):
+        if not batch.saved.is_rejected:
+            batch.make_ready()
+            tensors.append(batch.gradient)
+    ends = [
+        end.to(device, torch.float32) for each in tensors if each.numel() for end in each.aminmax()
+    ]
+    if not ends:
+        return torch.zeros((), dtype=torch.float32, device=device)
+    return torch.stack(ends).mul_(0).sum().isnan().float()

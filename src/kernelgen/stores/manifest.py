@@ -1,0 +1,85 @@
+"""What a commit or a snapshot says about its rows."""
+
+import json
+import zlib
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from kernelgen.stores.records import WEIGHTS, Field, RecordLayout
+from kernelgen.tables.virtual_table import VirtualTable
+
+FORMAT_VERSION = 2
+_UNSET = "unset"  # the `init_range` of a table that was given none
+
+
+class StoreError(OSError):
+    """A virtual table's store cannot be opened, read or written. Its last commit is unharmed."""
+
+
+class StoreFull(StoreError):
+    """There is no room. Nothing is lost, and the same call works once there is."""
+
+
+class StoreInUse(StoreError):
+    """Another table or process has it open."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    table: str
+    layout: RecordLayout
+    seed: int
+    init_range: list[float] | str | None = None  # version 1 did not say
+    rows: int = 0
+    # The optimizer's step, rounding seed and table-wide states, if there was one.
+    progress: dict[str, Any] | None = None
+    # Tables that were committed together share `commit`, and each lists the others in `peers`.
+    commit: str = ""
+    peers: list[str] = field(default_factory=list)
+    # Whatever the store needs to find and verify the rows.
+    contents: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_empty(cls, table: VirtualTable) -> "Manifest":
+        layout = RecordLayout(Field(WEIGHTS, table.dtype, (table.dim,)))
+        init_range = _UNSET if table.init_range is None else list(table.init_range)
+        return cls(str(table.name), layout, table.seed or 0, init_range)
+
+    def check(self, table: VirtualTable, place: object) -> None:
+        """Raise unless this describes rows of `table`."""
+        wanted = Manifest.of_empty(table)
+        for subject, has, wants in (
+            ("name", repr(self.table), repr(wanted.table)),
+            ("width", self.layout.weights.length, table.dim),
+            ("type", self.layout.weights.dtype, table.dtype),
+            ("seed", self.seed, self.seed if table.seed is None else table.seed),
+            ("init_range", self.init_range or wanted.init_range, wanted.init_range),
+        ):
+            if has != wants:
+                raise ValueError(f"{place} holds a table whose {subject} is {has}, not {wants}")
+
+    def encode(self) -> bytes:
+        body = {each.name: getattr(self, each.name) for each in fields(self)}
+        body["layout"] = self.layout.to_json()
+        whole = {"format_version": FORMAT_VERSION, "checksum": _checksum(body), **body}
+        return json.dumps(whole, indent=1).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, text: bytes, place: object) -> "Manifest":
+        try:
+            body = json.loads(text)
+            version = body.pop("format_version")
+            if version > FORMAT_VERSION:
+                raise StoreError(
+                    f"{place} has format version {version}, and this kernelgen reads up to "
+                    f"version {FORMAT_VERSION}; upgrade kernelgen"
+                )
+            if body.pop("checksum") != _checksum(body):
+                raise ValueError("its checksum does not match")
+            return cls(**body | {"layout": RecordLayout.from_json(body["layout"])})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise StoreError(f"the manifest of {place} is damaged: {error}") from None
+
+
+def _checksum(body: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())

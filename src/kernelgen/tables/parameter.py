@@ -1,0 +1,155 @@
+"""The parameter of a table that has more to it than its values: a cache, or a fused optimizer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from kernelgen.torch_compat.autograd import gradient_hooks
+from kernelgen.torch_compat.subclasses import tree_leaves, without_overrides
+
+_plain_grad: Any = Tensor.grad
+# Optimizers, gradient clipping and the module itself ask for these at every step.
+_NEED_NO_VALUES = frozenset(
+    {
+        *(Tensor.data_ptr, Tensor.dim, Tensor.element_size, Tensor.numel, Tensor.size),
+        *(Tensor.is_complex, Tensor.is_floating_point, Tensor.requires_grad_, Tensor.__len__),
+    }
+)
+_VIEW_ATTRIBUTES = ("data", "T", "mT", "H", "mH", "real")
+_CHANGES = (
+    *("__set__", "set_", "requires_grad_", "share_memory_"),
+    *("register_hook", "register_post_accumulate_grad_hook"),
+)
+
+
+class GradientKeeper(Protocol):
+    """What keeps the gradients of a module's fused tables, which it knows by their indices."""
+
+    def gradient_of(self, index: int) -> Tensor | None: ...
+    def set_gradient(self, index: int, gradient: Tensor | None) -> None: ...
+    def add_gradient(self, index: int, gradient: Tensor) -> None: ...
+    def notice_change(self, index: int, parameter: Tensor) -> None: ...
+    def only_for(self, tables: frozenset[int]) -> AbstractContextManager[Sequence[Tensor]]: ...
+
+
+class TableParameter(nn.Parameter):
+    """An ordinary leaf to autograd. A copy of it is a plain parameter."""
+
+    # A host table's parameter is the whole table, so its cache is flushed before each use.
+    before_use: Callable[[], object] | None = None
+    # This is a weak reference. In a cycle, the tables' memory would outlive their last user.
+    keeper: Callable[[], GradientKeeper | None] = staticmethod(lambda: None)
+    index = 0
+
+    @classmethod
+    def convert(cls, parameter: nn.Parameter) -> "TableParameter":
+        """In place, since other optimizers and the user may hold the parameter."""
+        if not isinstance(parameter, cls):
+            requires_grad = parameter.requires_grad
+            parameter.requires_grad_(True).register_post_accumulate_grad_hook(_hand_over)  # type: ignore[no-untyped-call]
+            parameter.requires_grad_(requires_grad).__class__ = cls
+        assert isinstance(parameter, TableParameter)
+        return parameter
+
+    @property
+    def grad(self) -> Tensor | None:
+        if (keeper := self.keeper()) is not None:
+            return keeper.gradient_of(self.index)
+        gradient: Tensor | None = _plain_grad.__get__(self)
+        return gradient
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if (keeper := self.keeper()) is not None:
+            keeper.set_gradient(self.index, gradient)
+        else:
+            _plain_grad.__set__(self, gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: object,
+        arguments: Sequence[Any] = (),
+        keywords: Mapping[str, Any] | None = None,
+    ) -> Any:
+        keywords = keywords or {}
+        if torch.compiler.is_compiling():
+            if any(table.before_use is not None for table in _tables_in((arguments, keywords))):
+                torch.compiler.disable(_flush)(function, arguments, keywords)  # type: ignore[no-untyped-call]
+            with without_overrides():
+                return function(*arguments, **keywords)
+        if function is torch.autograd.backward:
+            return _backward(*arguments, **keywords)
+        if function is torch.autograd.grad and _by_keeper(arguments[1]):
+            raise RuntimeError(
+                "torch.autograd.grad cannot give the gradient of a table that has a fused "
+                "optimizer. Call backward(), and read the table's .grad"
+            )
+        with without_overrides():
+            _flush(function, arguments, keywords)
+            result = function(*arguments, **keywords)
+            if function.__name__ in _CHANGES and isinstance(table := arguments[0], cls):
+                if (keeper := table.keeper()) is not None:
+                    keeper.notice_change(table.index, table)
+            return result
+
+
+def has_user_hooks(parameter: Tensor) -> bool:
+    return any(hook is not _hand_over for hook in gradient_hooks(parameter))
+
+
+def _hand_over(parameter: TableParameter) -> None:
+    """Autograd has left a gradient from another use of the table, such as a tied head."""
+    if (keeper := parameter.keeper()) is not None:
+        with without_overrides():
+            gradient = _plain_grad.__get__(parameter)
+            _plain_grad.__set__(parameter, None)
+        if gradient is not None:
+            keeper.add_gradient(parameter.index, gradient)
+
+
+def _backward(*arguments: Any, inputs: Any = None, **keywords: Any) -> None:
+    """A fused lookup is not linked to its tables in the graph, but to its keeper's anchors."""
+    with ExitStack() as stack:
+        for keeper, tables in _by_keeper(inputs).items():
+            inputs = [
+                *tree_leaves(inputs),
+                *stack.enter_context(keeper.only_for(frozenset(tables))),
+            ]
+        stack.enter_context(without_overrides())
+        torch.autograd.backward(*arguments, inputs=inputs, **keywords)
+
+
+def _tables_in(values: object) -> list[TableParameter]:
+    return [each for each in tree_leaves(values) if isinstance(each, TableParameter)]
+
+
+def _by_keeper(values: object) -> dict[GradientKeeper, list[int]]:
+    found: dict[GradientKeeper, list[int]] = {}
+    for table in _tables_in(values):
+        if (keeper := table.keeper()) is not None:
+            found.setdefault(keeper, []).append(table.index)
+    return found
+
+
+def _flush(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    if function.__name__ in ("__get__", "__set__", "__delete__"):  # of an attribute
+        uses_values = (
+            function.__name__ == "__get__" and function.__self__.__name__ in _VIEW_ATTRIBUTES
+        )
+    else:
+        uses_values = function not in _NEED_NO_VALUES
+    for table in _tables_in((arguments, keywords)) if uses_values else ():
+        if table.before_use is not None:
+            table.before_use()

@@ -1,0 +1,136 @@
+"""Keeps a module's parameters as views of the flat tensors that kernels take."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from kernelgen.genscript.operators.virtual import NO_SLOT
+from kernelgen.runtime.checks import FLOAT_TYPES
+from kernelgen.tables.layout import CACHE_LINE, Layout, StoredTable
+from kernelgen.tables.options import AnyTable
+from kernelgen.tables.storage import Storage
+from kernelgen.tables.table import HostTable, Table
+from kernelgen.torch_compat.modules import parameters_of, pickle_alone
+from kernelgen.torch_compat.subclasses import without_overrides
+
+
+class TableStore:
+    """`holder` has a parameter for each table, by name. Users may replace one, or its `.data`."""
+
+    storage: Storage
+
+    def __init__(
+        self,
+        holder: nn.Module,
+        tables: Sequence[AnyTable],
+        feature_tables: Sequence[int],
+        table_alignment: int = CACHE_LINE,
+    ) -> None:
+        self.holder, self.tables = holder, tuple(tables)
+        self.feature_tables, self._table_alignment = tuple(feature_tables), table_alignment
+        self.slab_rows: dict[int, int] = {}  # the slots of each cached table, by its index
+        # Comparing addresses takes 40 ns a table. An owner that hears of every replacement
+        # clears this after `place`, and sets it when it has heard of one.
+        self.may_have_changed = True
+        self._addresses: list[int] = []
+
+    @property
+    def device(self) -> torch.device:
+        return self.storage.layout.device
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(parameters_of(self.holder).values())
+
+    # A store whose holder has one parameter for all the tables overrides these three.
+
+    def table_views(self) -> list[Tensor]:
+        """Each table's weights, as autograd and tracers see them."""
+        return list(self.parameters())
+
+    def tables_in(self, parameters: tuple[int, ...]) -> tuple[int, ...]:
+        """The tables of the parameters at these positions."""
+        return parameters
+
+    def as_parameters(self, gradients: list[Tensor]) -> list[Tensor]:
+        """From the gradients of `tables_in` some parameters, to those of the parameters."""
+        return gradients
+
+    def has_changed(self) -> bool:
+        """Whether a parameter no longer lies where `place` put it."""
+        return list(map(Tensor.data_ptr, parameters_of(self.holder).values())) != self._addresses
+
+    def where_parameters_are(self) -> tuple[tuple[AnyTable, ...], torch.device]:
+        """The types and the device that the parameters have now, as far as the tables can follow."""
+        pairs = list(zip(self.tables, self.parameters(), strict=True))
+        tables = tuple(
+            replace(table, dtype=parameter.dtype)
+            if isinstance(table, Table) and table.dtype != parameter.dtype in FLOAT_TYPES
+            else table
+            for table, parameter in pairs
+        )
+        placed = {each.device for table, each in pairs if not isinstance(table, HostTable)}
+        placed.discard(torch.device("meta"))
+        if self.device.type == "meta" and all(isinstance(each, HostTable) for each in tables):
+            placed = {torch.device("cpu")}
+        return tables, self.device if self.device in placed or not placed else min(placed, key=str)
+
+    @torch.inference_mode(False)
+    def place(
+        self, tables: Sequence[AnyTable], device: torch.device, cached: Mapping[int, Tensor]
+    ) -> None:
+        """Point the parameters, keeping their values, into flat tensors on `device`.
+
+        A cached table's parameter is pointed at its tensor in `cached`. Tensors that have been
+        replaced are not written to, since they may be swapped back.
+        """
+        with without_overrides():
+            parameters = self.parameters()
+            if len(set(map(id, parameters))) < len(parameters):
+                raise ValueError("two tables share a parameter: keep one, and use feature_tables")
+            earlier = getattr(self, "storage", None)
+            storage = Storage.reusing(self._layout(tables, device), parameters, earlier)
+            views = [cached[at] if at in cached else storage.table(at) for at in range(len(tables))]
+            for table, parameter, view in zip(tables, parameters, views, strict=False):
+                if parameter.shape != view.shape:
+                    shapes = f"{list(view.shape)}, got {list(parameter.shape)}"
+                    raise ValueError(f"table {table.name!r} is {shapes}")
+            for table, view in zip(tables, views, strict=True):
+                self._point(str(table.name), view.data)
+            self.tables, self.storage = tuple(tables), storage
+            self._addresses = list(map(Tensor.data_ptr, self.parameters()))
+
+    def resize_slabs(self, slab_rows: Mapping[int, int]) -> None:
+        """The ordinary tables stay where they are. A slab that changes size is not initialised."""
+        self.slab_rows, earlier = dict(slab_rows), self.storage
+        tables = list(map(earlier.table, range(len(self.tables))))
+        self.storage = Storage.reusing(self._layout(self.tables, self.device), tables, earlier)
+
+    def _layout(self, tables: Sequence[AnyTable], device: torch.device) -> Layout:
+        stored = tuple(self._stored(index, table) for index, table in enumerate(tables))
+        known = self.storage.layout if hasattr(self, "storage") else None
+        if known is not None and (known.tables, known.device) == (stored, device):
+            return known
+        return Layout(stored, self.feature_tables, device, self._table_alignment)
+
+    def _stored(self, index: int, table: AnyTable) -> StoredTable:
+        if index not in self.slab_rows:
+            assert isinstance(table, Table)
+            return StoredTable.of(table)
+        # A host table's slab is never larger than the table, so that a bad id is outside both.
+        slots = min(self.slab_rows[index], getattr(table, "rows", self.slab_rows[index]))
+        return StoredTable(str(table.name), slots, table.dim, table.dtype, NO_SLOT, is_slab=True)
+
+    def _point(self, name: str, view: Tensor) -> None:
+        parameters = parameters_of(self.holder)
+        parameter = parameters.get(name)
+        if parameter is None or parameter.is_meta != view.is_meta:
+            parameter = nn.Parameter(view, parameter is None or parameter.requires_grad)
+            parameters[name] = parameter
+        else:
+            if parameter.data_ptr() != view.data_ptr():
+                view.copy_(parameter.detach())
+            parameter.data = view
+        if isinstance(parameter, nn.Parameter):  # torch.func swaps in plain tensors
+            pickle_alone(parameter)

@@ -1,0 +1,121 @@
+"""The parts of `nn.Module` that a module must reach if it keeps its tensors in its own way."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+@dataclass
+class Loading:
+    """What `load_state_dict` gives each module. `saved` is its own copy, and may be changed."""
+
+    saved: dict[str, Any]
+    prefix: str
+    assigns: bool
+    missing: list[str]
+    unexpected: list[str]
+    load_rest: Callable[[], None]  # torch's own loading of the module's parameters and buffers
+
+
+class StoringModule(nn.Module):
+    """A module whose moves, saves and loads go through these three methods, and not torch's."""
+
+    def convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Serves `.to()` and its kin."""
+        super()._apply(convert)  # type: ignore[no-untyped-call]
+
+    def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(saved, prefix, keep_vars)  # type: ignore[no-untyped-call]
+
+    def load_tensors(self, loading: Loading) -> None:
+        loading.load_rest()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.convert_tensors(fn)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self.save_tensors(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        arguments = state_dict, prefix, local_metadata, strict
+        reports = missing_keys, unexpected_keys, error_msgs
+        hooks, torch_load = self._load_state_dict_pre_hooks, super()._load_from_state_dict
+        for hook in hooks.values():
+            hook(*arguments, *reports)
+
+        def load_rest() -> None:
+            try:
+                self._load_state_dict_pre_hooks = {}  # they have run
+                torch_load(*arguments, *reports)  # type: ignore[no-untyped-call]
+            finally:
+                self._load_state_dict_pre_hooks = hooks
+
+        assigns = local_metadata.get("assign_to_params_buffers", False)
+        self.load_tensors(Loading(state_dict, prefix, assigns, *reports[:2], load_rest))
+
+
+def has_load_hooks(module: nn.Module) -> bool:
+    """Whether anything may change a state dict's keys before the module sees them."""
+    return bool(module._load_state_dict_pre_hooks)
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """The module's own dict. Attribute access takes half a microsecond, and refuses some names."""
+    return module._parameters
+
+
+class _WatchedParameters(dict[str, Any]):
+    on_change: Callable[[], None]
+
+    def __setitem__(self, name: str, parameter: Any) -> None:
+        super().__setitem__(name, parameter)
+        self.on_change()
+
+    def __delitem__(self, name: str) -> None:
+        super().__delitem__(name)
+        self.on_change()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def watch_parameters(module: nn.Module, on_change: Callable[[], None]) -> None:
+    """Report each replaced parameter. torch's hook misses `functional_call` and most libraries."""
+    if not isinstance(module._parameters, _WatchedParameters):
+        watched = _WatchedParameters(module._parameters)
+        watched.on_change = on_change
+        module._parameters = watched
+
+
+def pickle_alone(parameter: nn.Parameter) -> None:
+    """`pickle` writes the whole storage behind a view. Make it write only this one's values."""
+    vars(parameter)["__reduce_ex__"] = partial(_reduce, weakref.ref(parameter))
+
+
+def _reduce(reference: Callable[[], Any], _: int) -> tuple[Any, ...]:
+    parameter = reference()
+    return nn.Parameter, (parameter.detach().clone(), parameter.requires_grad)
+
+
+def replicated_parameters() -> list[Tensor]:
+    """Those whose gradients a `DistributedDataParallel` averages, inside its forward pass."""
+    wrapper: Any = DistributedDataParallel._active_ddp_module
+    if wrapper is None:
+        return []
+    named = wrapper.module.named_parameters()
+    return [parameter for name, parameter in named if name not in wrapper.parameters_to_ignore]

@@ -1,0 +1,41 @@
+"""Tensors that share memory but not a storage, by slicing storages, which torch does not document.
+
+Checkpoint libraries take tensors with one storage for tied weights, and keep only one of them.
+"""
+
+import torch
+from torch import Tensor
+
+_PARENT = "kernelgen_parent"
+
+
+def sliceable(flat: Tensor) -> Tensor:
+    """The same memory, under a storage that `with_own_storage` can safely take slices of.
+
+    `share_memory_()` frees a storage's memory in place, which would leave its slices dangling. So
+    users only ever see a slice of the whole, and the others are cut from its hidden parent.
+    """
+    storage = flat.untyped_storage()
+    if flat.is_meta or _parent_of(storage) is not None or (flat.is_cpu and storage.is_shared()):
+        return flat
+    whole = storage[:]
+    setattr(whole, _PARENT, storage)
+    return flat.new_empty(0).set_(whole, flat.storage_offset(), flat.shape)
+
+
+def with_own_storage(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory, under a storage that holds nothing else."""
+    if tensor.is_meta or not tensor.numel():
+        return torch.empty_like(tensor)
+    storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.element_size()
+    parent = _parent_of(storage)
+    part = (storage if parent is None else parent)[start : start + tensor.nbytes]
+    return tensor.new_empty(0).set_(part, 0, tensor.shape)
+
+
+def _parent_of(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
+    parent: torch.UntypedStorage | None = getattr(storage, _PARENT, None)
+    if parent is not None and parent.data_ptr() != storage.data_ptr():  # it has been moved
+        delattr(storage, _PARENT)
+        return None
+    return parent
