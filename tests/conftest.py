@@ -8,8 +8,8 @@ A module `tests/<folder>/simulated.py` adds devices by defining `DEVICES`. It ma
 function of no arguments that gives a context manager. Entering it yields the `torch.device` to use,
 normally through `tests.simulation.standing_in`, or skips the test.
 
-A test that raises `UnsupportedToolchain` is skipped. With CI=true, a test in such a folder fails
-when it skips for any reason but "no GPU", so that a missing toolchain cannot pass unseen.
+A test that raises `UnsupportedToolchain` is skipped. With CI=true, a test fails if it skips for a
+reason that is not in `ALLOWED_SKIPS`, so that a missing toolchain or library cannot pass unseen.
 """
 
 import os
@@ -34,6 +34,27 @@ settings.register_profile(
 )
 settings.load_profile("kernelgen")
 
+# Whole reasons. Each says that the hardware lacks something, or that a case does not apply.
+ALLOWED_SKIPS = {
+    "no GPU",
+    "no GPU with 30 GiB free",
+    "needs CUDA graphs",
+    "graphs need a GPU",
+    "this CPU cannot flush them",
+    "this CPU lacks avx2",
+    "this torch has a real runtime, which the tests on a GPU use",
+    "cannot mount a private file system",
+    "Inductor cannot link against a torch whose path has a space",
+    "virtual has no kernels for the ascend backend",
+    "it has one kernel for every size",
+    "its slabs have one width",
+    "its tiles have one size",
+    "only the GPU kernels deal out their bags by the offsets",
+    "FBGEMM has this optimizer on a GPU only",
+    "FBGEMM has these locations on a GPU only",
+    "on the CPU, FBGEMM's dense tables pool anyway",
+}
+
 REAL = ["cpu", "gpu"]
 SIMULATORS = sorted(path.parent for path in Path(__file__).parent.glob("*/simulated.py"))
 SIMULATED = {
@@ -45,6 +66,7 @@ SIMULATED = {
 
 def pytest_configure(config):
     config.pluginmanager.register(lowering_stage)
+    config.addinivalue_line("markers", "libraries: needs more than .ci/other-torch installs")
 
 
 def pytest_addoption(parser):
@@ -83,23 +105,23 @@ def pytest_runtest_setup():
 pytest_runtest_call = pytest_runtest_setup
 
 
-def refusing_skips(report, path):
-    is_required = os.environ.get("CI") == "true" and path.parent in SIMULATORS
-    if is_required and report.skipped and not hasattr(report, "wasxfail"):
-        reason = report.longrepr[-1]
-        if "no GPU" not in reason:
-            report.outcome, report.longrepr = "failed", f"CI must run this test. {reason}"
+def refusing_skips(report):
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[-1].removeprefix("Skipped: ")
+        if reason not in ALLOWED_SKIPS:
+            report.outcome = "failed"
+            report.longrepr = f"CI must run this test, but it skipped: {reason}"
     return report
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    return refusing_skips((yield), item.path)
+def pytest_runtest_makereport():
+    return refusing_skips((yield))
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    return refusing_skips((yield), collector.path)
+def pytest_make_collect_report():
+    return refusing_skips((yield))
 
 
 @pytest.fixture(autouse=True)

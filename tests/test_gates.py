@@ -193,17 +193,17 @@ from kernelgen import UnsupportedToolchain
 def test_gated(): raise UnsupportedToolchain("too old")
 def test_broken(): raise ImportError("a bug")
 def test_on_hardware(): pytest.skip("no GPU")
+def test_like_a_listed_reason(): pytest.skip("no GPU compiler")
 """
 
 
 @pytest.mark.parametrize(
-    ("ci", "summary"), [("", "1 failed, 3 skipped"), ("true", "2 failed, 1 skipped, 1 error")]
+    ("ci", "summary"), [("", "1 failed, 4 skipped"), ("true", "3 failed, 1 skipped, 1 error")]
 )
-def test_exactly_that_error_skips_a_test_and_ci_allows_no_skip(tmp_path, ci, summary):
+def test_exactly_that_error_skips_a_test_and_ci_allows_only_listed_skips(tmp_path, ci, summary):
     (tmp_path / "test_skipping.py").write_text(SKIPPING_TESTS)
     (tmp_path / "test_unimportable.py").write_text("import pytest; pytest.importorskip('absent')")
-    conftest = "from tests.conftest import *\nSIMULATORS.append(Path(__file__).parent)\n"
-    (tmp_path / "conftest.py").write_text(conftest)
+    (tmp_path / "conftest.py").write_text("from tests.conftest import *")
     command = ("-m", "pytest", "-q", "--continue-on-collection-errors", tmp_path)
     with start_python(*command, CI=ci, PYTHONPATH=f"{ROOT}:{ROOT / 'src'}") as process:
         assert summary in process.communicate()[0]
