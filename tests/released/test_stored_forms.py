@@ -1,0 +1,118 @@
+"""Whatever 0.2.0 stored still opens, and goes on to the bits that 0.2.0 reached on a CPU."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.contracts.comparing import assert_same_bits
+from tests.processes import ROOT, run_python
+from tests.released.recipes import AFTER_OPENING, RECIPES, adagrad, observe, stored, train
+from tests.virtual.rig import Server
+
+RELEASE = Path(__file__).parent / "0.2.0"
+
+
+def load(folder, name, weights_only=True):
+    return torch.load(RELEASE / folder / f"{name}.pt", weights_only=weights_only)
+
+
+def assert_goes_on_as_released(folder, module, optimizer):
+    expected = load(folder, "expected")
+    assert_same_bits(observe(module, optimizer), expected["opened"])
+    train(module, optimizer, AFTER_OPENING)
+    assert_same_bits(observe(module, optimizer), expected["continued"])
+
+
+def resumed_optimizer(name, module):
+    optimizer = RECIPES[name].optimizer(module)
+    if optimizer is not None:
+        optimizer.load_state_dict(load(name, "state_dicts")["optimizer"])
+    return optimizer
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_state_dicts(name):
+    module = RECIPES[name].module()
+    module.load_state_dict(load(name, "state_dicts")["module"])
+    assert_goes_on_as_released(name, module, resumed_optimizer(name, module))
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_module_keeps_the_keys_of_its_state_dict(name):
+    module, saved = RECIPES[name].module(), load(name, "state_dicts")["module"]
+    module.load_state_dict(saved)
+    assert list(module.state_dict()) == list(saved)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_pickled_module(name):
+    module = load(name, "module", weights_only=False)
+    assert type(module) is type(RECIPES[name].module())
+    assert_goes_on_as_released(name, module, resumed_optimizer(name, module))
+
+
+@pytest.mark.parametrize("name", [n for n in RECIPES if (RELEASE / n / "together.pt").exists()])
+def test_a_module_pickled_with_its_optimizer(name):
+    assert_goes_on_as_released(name, *load(name, "together", weights_only=False))
+
+
+def assert_store_goes_on(backend, **place):
+    """What is committed over the old store must open too."""
+    bags = stored(backend, **place)
+    assert_goes_on_as_released("stores", bags, adagrad(bags))
+    bags.close()
+    bags = stored(backend, **place)
+    assert_same_bits(observe(bags, adagrad(bags)), load("stores", "expected")["continued"])
+    bags.close(commit=False)
+
+
+@pytest.mark.parametrize(
+    ("writer", "reader"), [("dram", "dram"), ("dram_ssd", "dram_ssd"), ("dram_ssd", "ssd")]
+)
+def test_a_store_in_a_folder(writer, reader, tmp_path):
+    pytest.importorskip("rocksdict")
+    shutil.unpack_archive(RELEASE / "stores" / f"{writer}.zip", tmp_path)
+    assert_store_goes_on(reader, path=tmp_path)
+
+
+@pytest.mark.libraries
+def test_a_store_on_a_server(tmp_path):
+    with Server(tmp_path) as server, server.client() as client:
+        for key, dump in load("stores", "server").items():
+            client.restore(bytes.fromhex(key), 0, bytes.fromhex(dump))
+        assert_store_goes_on("ps", url=server.url())
+
+
+def test_a_snapshot():
+    bags = stored("dram")
+    optimizer = adagrad(bags)
+    bags.restore(RELEASE / "stores" / "snapshot.zip")
+    assert_goes_on_as_released("stores", bags, optimizer)
+
+
+RUN_PROGRAMS = """
+import sys, torch
+from tests.contracts.comparing import assert_same_bits
+from kernelgen import {}
+
+for path in sys.argv[1:]:
+    expected = torch.load(path + ".pt")
+    found = torch.export.load(path + ".pt2").module()(*expected["inputs"])
+    assert_same_bits(found, expected["results"])
+"""
+
+
+@pytest.mark.parametrize(
+    ("imported", "names"),
+    [
+        ("EmbeddingBags", ["plain", "adam", "fbgemm_training"]),
+        ("delta_rule", ["prefill", "decode"]),
+    ],
+    ids=["embeddings", "delta_rule"],
+)
+def test_exported_programs(imported, names):
+    """A new process shows that the one import is enough to register the operators."""
+    paths = [RELEASE / "programs" / name for name in names]
+    run_python("-c", RUN_PROGRAMS.format(imported), *paths, PYTHONPATH=f"{ROOT / 'src'}:{ROOT}")
