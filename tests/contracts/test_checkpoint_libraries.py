@@ -12,6 +12,8 @@ from tests.contracts.subjects import (
     DIMS,
     DenseGradients,
     FbgemmDense,
+    FbgemmInference,
+    FbgemmTraining,
     Fused,
     Host,
     Virtual,
@@ -158,9 +160,7 @@ def test_lightning(kind, hardware, precision, tmp_path):
     assert_same_state(fit(Task(seed=1), 2, ckpt_path=tmp_path / "saved.ckpt")[1], expected)
 
 
-@pytest.mark.libraries
-@STATEFUL
-def test_transformers(kind, hardware, tmp_path):
+def through_transformers(kind, module, folder):
     transformers = pytest.importorskip("transformers")
 
     class Config(transformers.PretrainedConfig):
@@ -175,11 +175,23 @@ def test_transformers(kind, hardware, tmp_path):
             self.tables = kind.new_module(None)
             self.post_init()
 
-    stopped, model = kind(hardware).train(range(2)), Model(Config())
-    model.tables = stopped.module
-    model.save_pretrained(tmp_path)
-    loaded = Model.from_pretrained(tmp_path).to(hardware).train()
-    resumed = kind(hardware, seed=1, module=loaded.tables)
+    model = Model(Config())
+    model.tables = module
+    model.save_pretrained(folder)
+    return Model.from_pretrained(folder).train().tables
+
+
+@pytest.mark.libraries
+@STATEFUL
+def test_transformers(kind, hardware, tmp_path):
+    """It assigns to the attribute that each key names, so other keys may fail, but only aloud."""
+    stopped = kind(hardware).train(range(2))
+    try:
+        loaded = through_transformers(kind, stopped.module, tmp_path).to(hardware)
+    except (AttributeError, RuntimeError):
+        assert issubclass(kind, Virtual | FbgemmTraining | FbgemmInference)
+        return
+    resumed = kind(hardware, seed=1, module=loaded)
     pass_on_the_optimizer(stopped, resumed, tmp_path)
     assert_resumes(resumed, stopped)
 

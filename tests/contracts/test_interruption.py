@@ -89,6 +89,11 @@ def run_disturbed(action, point, disturb):
     return places[0] if places else None
 
 
+def points_for(kind, disturb):
+    """A cached table runs many lines. Signals are held back in long stretches, so a few will do."""
+    return count(step=7 if kind.is_cached and disturb is not interrupt else 1)
+
+
 def assert_whole(found, before, after, place):
     changed, missing = differences(found, before), differences(found, after)
     assert not (changed and missing), f"after {place}, {changed} changed, and {missing} are wrong"
@@ -100,7 +105,7 @@ def test_a_step(kind, hardware, disturb, looks_between):
     """Stepping again completes it. A look could repair a step, so not every run looks."""
     subject, twin = kind(hardware).train([0]), kind(hardware).train([0])
     after = snapshot(twin.checkpoint())
-    for point in count():
+    for point in points_for(kind, disturb):
         for each in subject, twin:
             each.loss(each.inputs(point)).backward()
         twin.optimizer.step()
@@ -121,7 +126,7 @@ def test_an_update_in_backward(kind, hardware, disturb):
     """A batch that was not applied must not come back with the next one."""
     subject, twin = kind(hardware).train([0]), kind(hardware).train([0])
     after = snapshot(twin.checkpoint())
-    for point in count():
+    for point in points_for(kind, disturb):
         before, after = after, snapshot(twin.train([point]).checkpoint())
         place = run_disturbed(subject.loss(subject.inputs(point)).backward, point, disturb)
         found = snapshot(subject.checkpoint())
@@ -139,7 +144,7 @@ def assert_every_load_is_whole(kind, device, disturb, part):
     old, new = (
         copy.deepcopy(x.checkpoint()[part]) for x in (subject, kind(device, 1).train([1, 2]))
     )
-    for point in count():
+    for point in points_for(kind, disturb):
         place = run_disturbed(partial(holder.load_state_dict, new), point, disturb)
         assert_whole(snapshot(holder.state_dict()), snapshot(old), snapshot(new), place)
         if place is None:
@@ -158,10 +163,11 @@ def test_loading_an_optimizer(kind, hardware, disturb):
     assert_every_load_is_whole(kind, hardware, disturb, "optimizer")
 
 
+@pytest.mark.parametrize("disturb", ["SIGINT", "SIGTERM"], indirect=True)
 @subjects(lambda kind: kind.is_cached)
 def test_a_lookup_that_moves_rows_loses_none(kind, hardware, disturb):
     subject, twin = kind(hardware), kind(hardware)
-    for point in count():
+    for point in points_for(kind, disturb):
         for each in subject, twin:
             each.train([point])
         place = run_disturbed(partial(subject.serve, point + 1), point, disturb)

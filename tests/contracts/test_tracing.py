@@ -9,7 +9,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.contracts.comparing import assert_same_bits, assert_same_state
-from tests.contracts.subjects import subjects
+from tests.contracts.subjects import SUBJECTS, subjects
+from tests.processes import ROOT, run_python
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -100,10 +101,8 @@ def test_a_trace_is_right_or_refused(kind, hardware, tracer):
     assert_same_state(subject.train([3]).state(), twin.train([3]).state())
 
 
-@subjects()
-def test_fake_tensors_give_the_right_shapes_or_are_refused(kind, hardware):
-    """They have no memory, so a kernel that ran on them would read a null pointer."""
-    subject, twin = kind(hardware), kind(hardware)
+def call_with_fake_tensors(kind, device):
+    subject, twin = kind(device), kind(device)
     inputs = subject.inputs(0)
     try:
         with FakeTensorMode(allow_non_fake_inputs=True) as mode, torch.no_grad():
@@ -113,6 +112,21 @@ def test_fake_tensors_give_the_right_shapes_or_are_refused(kind, hardware):
     else:
         assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in twin.serve(0)]
     assert_same_state(subject.train([1]).state(), twin.train([1]).state())
+
+
+def call_everything_with_fake_tensors(device):
+    for kind in SUBJECTS:
+        print(kind.__name__, flush=True)
+        call_with_fake_tensors(kind, device)
+
+
+def test_fake_tensors_give_the_right_shapes_or_are_refused(hardware):
+    """They have no memory, so a kernel that ran on them would crash the process."""
+    program = (
+        "from tests.contracts.test_tracing import *\n"
+        f"call_everything_with_fake_tensors(torch.device('{hardware}'))"
+    )
+    run_python("-c", program, PYTHONPATH=f"{ROOT / 'src'}:{ROOT}")
 
 
 @subjects(lambda kind: kind.is_fused)
