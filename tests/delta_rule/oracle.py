@@ -8,6 +8,8 @@ from torch.nn import functional
 # Of the relative error. Rounding the output alone costs 0.0017 in bf16 and 0.0002 in fp16.
 LIMITS = {torch.float32: 1e-5, torch.float16: 0.001, torch.bfloat16: 0.006}
 GRADIENT_LIMITS = {torch.float32: 1e-5, torch.float16: 0.002, torch.bfloat16: 0.01}
+# The worst of many short rows is further off than their mean.
+ROW_ALLOWANCE = 5
 
 
 def make_inputs(device, lengths, dtype=torch.float32, sizes=(48, 40), heads=(2, 4), packed=None):
@@ -82,9 +84,27 @@ def relative_error(found, expected):
     return ((found.cpu().double() - expected).norm() / expected.norm().clamp(min=1e-300)).item()
 
 
+def row_errors(found, expected):
+    """For each vector along the last axis, such as one token's output in one head.
+
+    A small row is measured against a typical one, since it may be a difference of larger terms.
+    """
+    sizes = expected.norm(dim=-1)
+    typical = sizes.square().mean().sqrt().clamp(min=1e-300)
+    return (found.cpu().double() - expected).norm(dim=-1) / sizes.maximum(typical)
+
+
+def assert_within(found, expected, limit):
+    """One wrong token among thousands hardly moves the whole tensor's error."""
+    assert (error := relative_error(found, expected)) < limit, error
+    errors = row_errors(found, expected)
+    wrong = ~(errors < ROW_ALLOWANCE * limit)
+    assert not wrong.any(), f"rows {wrong.nonzero()[:5].tolist()} are off by {errors[wrong][:5]}"
+
+
 def assert_close(found, expected, dtype, limits=LIMITS):
-    errors = [relative_error(*pair) for pair in zip(found, expected, strict=True)]
-    assert all(error < limits[dtype] for error in errors), errors
+    for pair in zip(found, expected, strict=True):
+        assert_within(*pair, limits[dtype])
 
 
 def assert_follows_the_rule(function, inputs):

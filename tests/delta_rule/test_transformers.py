@@ -6,7 +6,7 @@ import torch
 
 from kernelgen import delta_rule
 from kernelgen.delta_rule import dispatch
-from tests.delta_rule.oracle import relative_error
+from tests.delta_rule.oracle import assert_within
 
 pytest.importorskip("transformers")
 example = import_module("examples.qwen_delta_rule")
@@ -33,8 +33,8 @@ def test_the_same_logits_in_prefill_and_decode(hardware, architecture, overrides
             found = example.logits_of(model, tokens, 150)
         example.logits_of(model, tokens, 150)  # switched back, so this launches nothing
     assert [call.args[0].template for call in launch.mock_calls] == ["chunked", *["recurrent"] * 3]
-    assert relative_error(found[:, :150], expected[:, :150]) < 2e-5
-    assert relative_error(found[:, 150:], expected[:, 150:]) < 2e-5
+    assert_within(found[:, :150], expected[:, :150], 2e-5)
+    assert_within(found[:, 150:], expected[:, 150:], 2e-5)
 
 
 def test_the_same_gradients_in_training():
@@ -46,7 +46,8 @@ def test_the_same_gradients_in_training():
 
     expected = gradients()
     with delta_rule.switch_transformers(model):
-        assert max(map(relative_error, gradients(), expected)) < 1e-4
+        for pair in zip(gradients(), expected, strict=True):
+            assert_within(*pair, 1e-4)
 
 
 def test_a_model_without_the_rule_is_refused():

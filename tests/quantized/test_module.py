@@ -51,7 +51,9 @@ def test_the_quantized_module_answers_as_the_trained_one(hardware, pooling):
     bags.weights[0][~keep] = 0
     inputs = sample([30, 50, 30], 20, hardware)
     expected = bags(*inputs).detach()
-    assert (served(*inputs) - expected).norm() < 0.005 * expected.norm()
+    errors = served(*inputs) - expected
+    assert errors.norm() < 0.005 * expected.norm()
+    assert (errors.norm(dim=1) <= 0.015 * expected.norm(dim=1)).all()
 
 
 def test_conversion_works_in_slices(monkeypatch):
