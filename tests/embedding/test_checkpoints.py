@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from kernelgen import EmbeddingBags, Table, optim
-from kernelgen.embedding import addresses
 from tests.embedding import oracle
 
 HALF = [Table(20, 3, "user", torch.float16), Table(9, 16, "item", torch.float16)]
@@ -261,7 +260,8 @@ def test_a_fused_step_does_not_visit_each_table(monkeypatch):
     bags = EmbeddingBags([Table(1, 1)] * 3)
     optimizer, batch = optim.SGD(bags), (torch.zeros(3, dtype=torch.int64), torch.arange(4))
     bags(*batch)
-    monkeypatch.setattr(addresses, "Tensor", None)  # so that listing addresses fails
+    for listing in ("has_changed", "parameters"):
+        monkeypatch.setattr(bags.engine.store, listing, None)
     bags(*batch).sum().backward()
     optimizer.step()
     assert optimizer.step_count == 1

@@ -6,8 +6,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from kernelgen import EmbeddingBags, Table, optim
-from kernelgen.embedding import operators
-from kernelgen.embedding.exported import embedding_bags
+from kernelgen.embedding import torch_ops
 from kernelgen.genscript.dtypes import FP32
 from kernelgen.genscript.operators.embedding import Lookup, SampleGradient, Sort, Sweep, Update
 from kernelgen.runtime.loader import load

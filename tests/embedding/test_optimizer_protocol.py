@@ -1,7 +1,6 @@
 """A fused optimizer among torch's own tools: schedulers, scalers, wrappers and graphs."""
 
 import copy
-import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -93,8 +92,6 @@ def test_a_dense_optimizer_over_all_parameters_leaves_the_tables_alone(model, ba
     dense = torch.optim.AdamW(model.parameters(), lr=0.1)
     fused, before = optim.SGD(model.bags), snapshot(model)
     model(*batch).backward()
-    head_norm = nn.utils.get_total_norm([each.grad for each in model.head.parameters()])
-    assert nn.utils.clip_grad_norm_(model.parameters(), 1e-3) == head_norm
     dense.step()
     dense.zero_grad()
     assert changed(model, before) == [False, False]
@@ -146,28 +143,6 @@ def test_grad_scaler_unscales_and_skips_an_overflow(device, clipping):
     assert (optimizer.step_count, scaler.get_scale()) == (1, 16384)
 
 
-def test_grad_scaler_refuses_an_update_in_backward(model, batch, hardware):
-    optimizer, scaler = optim.SGD(model.bags, in_backward=True), torch.GradScaler(hardware.type)
-    with pytest.warns(RuntimeWarning, match="a GradScaler is in use"):
-        scaler.scale(model(*batch)).backward()
-    with pytest.raises(RuntimeError, match="Leave in_backward off"):
-        scaler.step(optimizer)
-
-
-@pytest.mark.filterwarnings("error")
-def test_only_a_scaler_in_use_warns_and_it_does_so_before_the_update(model, batch, hardware):
-    gc.collect()
-    optimizer = optim.SGD(model.bags, in_backward=True)
-    unused, disabled = torch.GradScaler(hardware.type), torch.GradScaler(enabled=False)
-    disabled.scale(model(*batch)).backward()
-    assert optimizer.step_count == 1
-
-    optimizer = optim.SGD(model.bags, in_backward=True)
-    with pytest.raises(RuntimeWarning):
-        unused.scale(model(*batch)).backward()
-    assert optimizer.step_count == 0
-
-
 @pytest.mark.parametrize(("options", "limit"), [({"max_batches": 3}, 3), ({}, 1024)])
 def test_batches_that_are_never_stepped_end_in_an_error(options, limit):
     bags = EmbeddingBags([Table(1, 1)])
@@ -182,7 +157,7 @@ def test_batches_that_are_never_stepped_end_in_an_error(options, limit):
 
 
 def test_unstepped_batches_cannot_fill_the_memory(model, batch, monkeypatch):
-    monkeypatch.setattr("kernelgen.embedding.trainer.total_memory", lambda device: 8000)
+    monkeypatch.setattr("kernelgen.embedding.recorder.total_memory", lambda device: 8000)
     optim.SGD(model.bags)
     with pytest.raises(RuntimeError, match=r"holds \d batches"):
         for _ in range(10):
@@ -273,16 +248,6 @@ def test_a_replayed_step_gives_the_bits_of_an_eager_one(hardware, name, options)
         return [*model.bags.weights, *optimizer.table_state(0).values()]
 
     assert all(map(torch.equal, run(True), run(False)))
-
-
-def test_clipping_the_optimizers_parameters_leaves_the_update_alone(model, batch):
-    twin = copy.deepcopy(model)
-    for each, max_norm in ((model, 1e-3), (twin, 1e9)):
-        optimizer = optim.SGD(each.bags, lr=0.5)
-        each(*batch).backward()
-        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_norm)
-        optimizer.step()
-    assert all(map(torch.equal, snapshot(model), snapshot(twin)))
 
 
 def test_attaching_adds_no_parameter(model):

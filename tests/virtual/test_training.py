@@ -188,7 +188,7 @@ def test_python_does_no_more_for_many_hits_than_for_few():
 
 def test_a_lookup_that_guessed_hits_is_made_again_after_a_miss(device):
     twins = Twins([VirtualTable(8, cache_rows=30), Table(len(IDS), 4), VirtualTable(4)], device)
-    twins.cached._residence.guesses = True
+    twins.cached.engine.cache.speculates = True
     twins.run([0, 0, 1, 1, 1, 2, 2])
 
 

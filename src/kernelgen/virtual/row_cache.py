@@ -53,7 +53,7 @@ class RowCache:
         self._committer, self._pinning = Committer(opened), Pinning()
         self._state: OptimizerState | None = None
         self._resolver: Resolver | None = None  # there is none on the meta device
-        self._is_closed = self._is_moving = self._may_exceed_limits = self._speculates = False
+        self._is_closed = self._is_moving = self._may_exceed_limits = self.speculates = False
         self._missed = True
         for index, rows in self.tables.items():
             rows.cache.pins = self._pinning.pins
@@ -101,7 +101,7 @@ class RowCache:
             self._resolver = Resolver(self.tables, store.feature_tables, store.device)
             self.turns.streams.follow(store.device)
             # A second try would count a skipped id twice.
-            self._speculates = store.device.type == "cuda" and self._forward.bad_ids != "skip"
+            self.speculates = store.device.type == "cuda" and self._forward.bad_ids != "skip"
         self._bind_slabs()
 
     @exclusive
@@ -138,7 +138,7 @@ class RowCache:
             found = resolver.find(indices.contiguous(), offsets, first_bags, stamp)
             batch = found.slots, offsets, sample_weights, batch_sizes, output_dtype, saves, reader
             # After a batch of hits, a GPU starts on the next before the host knows of any miss.
-            is_early = self._speculates and not self._missed
+            is_early = self.speculates and not self._missed
             result = self._forward.run(self._store.storage, *batch) if is_early else None
             self._missed = resolver.complete(found)
             if result is None or self._missed:
