@@ -8,6 +8,7 @@ from torch import Tensor
 from benchmarks.peers import copy_weights
 from benchmarks.sides import CACHED_SHARE, EPS, GRADIENTS, RATE, Job, Side, stepping
 from kernelgen import EmbeddingBags, HostTable, Table, VirtualTable, optim
+from kernelgen.tables.variable_batch import VariableBatches
 
 
 def side(job: Job, compiled: bool = False) -> Side:
@@ -44,7 +45,8 @@ def side(job: Job, compiled: bool = False) -> Side:
 
 def forget_plans(bags: EmbeddingBags) -> None:
     """Real batch sizes seldom repeat, so a timing must not reuse their layout."""
-    bags._lookup._variable_batches._plans.clear()
+    if (plans := bags.engine.store.storage.layout.cache.get(VariableBatches)) is not None:
+        plans._plans.clear()
 
 
 def _stored(table: Table, storage: str) -> Table | VirtualTable:
