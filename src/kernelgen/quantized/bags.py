@@ -7,22 +7,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from kernelgen.embedding.batch_checks import as_sample_weights, not_tensors
-from kernelgen.embedding.hazards import refuse_jit_trace
-from kernelgen.tables.options import (
-    checked_features,
-    index_of,
-    indices_by_name,
-    named_tables,
-    one_of,
-)
-from kernelgen.tables.table import Table, check_float_type, whole_number
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.quantized import MAX_STORED_ROWS
 from kernelgen.genscript.row_formats import Plain, RowFormat, parse_format
 from kernelgen.quantized.encoding import decode
 from kernelgen.quantized.lookup import Lookups, Options, Storage, lay_out
-from kernelgen.tables.table import HostTable
+from kernelgen.runtime.checks import choice, float_type, integer
+from kernelgen.tables.forward import check_tensors
+from kernelgen.tables.options import (
+    AnyTable,
+    checked_features,
+    index_of,
+    indices_by_name,
+    named_tables,
+)
+from kernelgen.tables.table import HostTable, Table
 
 Format = str | RowFormat
 Formats = Format | Sequence[Format] | Mapping[Any, Format]
@@ -43,8 +42,6 @@ class QuantizedEmbeddingBags(nn.Module):
         feature_tables, output_dtype, bad_ids: as for `EmbeddingBags`.
     """
 
-    _slow_forward = refuse_jit_trace
-
     def __init__(
         self,
         tables: Sequence[Table],
@@ -60,22 +57,22 @@ class QuantizedEmbeddingBags(nn.Module):
         count_padding: bool = False,
     ) -> None:
         super().__init__()
-        self.tables = tuple(map(dense_table, named_tables(tables)))
+        self.tables = tuple(map(dense_table, named_tables(tables, AnyTable)))
         self._names = [str(table.name) for table in self.tables]
         self.formats = self._formats_from(formats)
-        check_float_type("output_dtype", output_dtype)
-        pooling = one_of("pooling", pooling, ("sum", "mean", "none"))
+        float_type("output_dtype", output_dtype)
+        pooling = choice("pooling", pooling, ("sum", "mean", "none"))
         self.options = Options(
             checked_features(feature_tables, self.tables, pooling),
             pooling,
             output_dtype,
-            one_of("bad_ids", bad_ids, ("raise", "skip")) == "skip",
+            choice("bad_ids", bad_ids, ("raise", "skip")) == "skip",
             count_padding,
         )
         for table in self.tables:
             if table.rows > MAX_STORED_ROWS:
                 raise ValueError(f"{table.name!r} has more than {MAX_STORED_ROWS:,} rows")
-        if row_alignment is not None and whole_number("row_alignment", row_alignment) < 1:
+        if row_alignment is not None and integer("row_alignment", row_alignment) < 1:
             raise ValueError(f"row_alignment must be at least 1, got {row_alignment}")
         self._places = lay_out(self.tables, self.formats, row_alignment)
         storage = Storage.of_zeros(self._places, torch.empty(0, device=device).device)
@@ -122,10 +119,9 @@ class QuantizedEmbeddingBags(nn.Module):
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """Takes and returns what `EmbeddingBags` does, without a gradient."""
-        if not (isinstance(indices, Tensor) and isinstance(offsets, Tensor)):
-            raise not_tensors(indices, offsets)
+        check_tensors(indices, offsets, per_sample_weights)
         if per_sample_weights is not None:
-            per_sample_weights = as_sample_weights(per_sample_weights).detach()
+            per_sample_weights = per_sample_weights.detach().float().contiguous()
         return self._lookup.run(indices.contiguous(), offsets.contiguous(), per_sample_weights)
 
     def check(self) -> None:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from kernelgen.embedding.bags import EmbeddingBags
-from kernelgen.tables.table import Table
 from kernelgen.quantized.bags import Formats, QuantizedEmbeddingBags, dense_table
 from kernelgen.quantized.encoding import encode
-from kernelgen.tables.table import HostTable
+from kernelgen.tables.table import HostTable, Table
 
 VALUES_AT_ONCE = 2**22  # the encoder's temporaries take some tens of megabytes
 

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kernelgen.embedding.batch_checks import batch_size, check_empty_batch, described
-from kernelgen.tables.table import Table
 from kernelgen.genscript.dtypes import DType
-from kernelgen.genscript.operators.embedding import MAX_IDS, NO_PADDING
+from kernelgen.genscript.operators.embedding import MAX_IDS, NO_PADDING, FaultCode
 from kernelgen.genscript.operators.quantized import (
     NO_REMAPPING,
     SEGMENT,
@@ -24,7 +22,7 @@ from kernelgen.genscript.row_formats import RowFormat
 from kernelgen.runtime.faults import FaultMonitor
 from kernelgen.runtime.loader import load
 from kernelgen.runtime.memory import allocate, allocator
-from kernelgen.tables.table import HostTable
+from kernelgen.tables.table import HostTable, Table
 
 _TABLE_ALIGNMENT = 128
 
@@ -112,7 +110,10 @@ class Lookups:
         self.storage = storage.reachable()
         self.options = options
         self.device = storage.resident.device
-        self.monitor = FaultMonitor(self.device)
+        self.monitor = FaultMonitor(
+            FaultCode, lambda at: {"table": places[at].table.name, "rows": self._id_count(at)}
+        )
+        self._record = self.monitor.record(self.device)
         self._widths = [places[index].table.dim for index in options.feature_tables]
         self._output_width = sum(self._widths)
         self._is_pooled = options.pooling != "none"
@@ -127,9 +128,7 @@ class Lookups:
 
     def run(self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None) -> Tensor:
         id_count, bags, features = indices.numel(), offsets.numel() - 1, len(self._widths)
-        batch = batch_size(bags, features)
-        if bags == 0:
-            check_empty_batch(offsets, id_count)
+        batch = bags // features
         if id_count > MAX_IDS or bags > MAX_IDS:
             raise ValueError(f"a call takes at most {MAX_IDS:,} ids, and as many bags")
         shape = (batch, self._output_width) if self._is_pooled else (id_count, self._widths[0])
@@ -139,15 +138,13 @@ class Lookups:
         else:
             output = self._new_output(*shape)
         for kernel in self._kernels:
-            kernel(indices, offsets, sample_weights, output, self.monitor.tensor, batch)
-        if not is_traced and self.monitor.mailbox.value:
-            self.check()
+            kernel(indices, offsets, sample_weights, output, self._record.tensor, batch)
+        if not is_traced:
+            self._record.poll()
         return output
 
     def check(self) -> None:
-        if self.device.type != "meta" and (fault := self.monitor.take()):
-            name = self.places[fault.subject].table.name
-            raise described(fault, name, self._id_count(fault.subject))
+        self._record.check()
 
     def _id_count(self, index: int) -> int:
         remapping = self.remappings[index]
