@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -118,6 +118,18 @@ class Field:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """What a call must satisfy, or raise `ValueError` before anything is allocated.
+
+    `condition` is a Python expression over the entry's parameters and named sizes. `message` is the
+    text of an f-string over the same names.
+    """
+
+    condition: str
+    message: str
+
+
+@dataclass(frozen=True)
 class Entry:
     """A function that a library exports as `int name(const Args*, void* stream)`.
 
@@ -134,6 +146,7 @@ class Entry:
     arguments: tuple[Argument, ...]
     workspace: bool = False
     fixed: tuple[str, ...] = dataclasses.field(default=(), repr=False)  # no part of the spec hash
+    limits: tuple[Limit, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if not self.inputs or self.inputs[0].optional:
@@ -239,18 +252,22 @@ class Entry:
     @property
     def schema(self) -> str:
         """The signature in the notation of `torch.library`."""
-        parameters = []
-        for index, each in enumerate(self.parameters):
-            if isinstance(each, Scalar):
-                kind = each.python_type.replace("int", "SymInt")
-            else:
-                alias = f"(a{index}!)" if each.access is Access.MUTATE else ""
-                kind = f"Tensor{alias}{'?' * each.optional}"
-            parameters.append(f"{kind} {each.name}")
         results = ", ".join("Tensor" for _ in self.outputs)
-        return (
-            f"({', '.join(parameters)}) -> {results if len(self.outputs) == 1 else f'({results})'}"
-        )
+        results = results if len(self.outputs) == 1 else f"({results})"
+        return f"({schema_parameters(self.parameters)}) -> {results}"
+
+
+def schema_parameters(parameters: Iterable[Argument], optional: Container[str] = ()) -> str:
+    """In the notation of `torch.library`. The scalars that `optional` names may be None."""
+    spelled = []
+    for index, each in enumerate(parameters):
+        if isinstance(each, Scalar):
+            kind, is_optional = each.python_type.replace("int", "SymInt"), each.name in optional
+        else:
+            kind = f"Tensor(a{index}!)" if each.access is Access.MUTATE else "Tensor"
+            is_optional = each.optional
+        spelled.append(f"{kind}{'?' if is_optional else ''} {each.name}")
+    return ", ".join(spelled)
 
 
 def _tensor_fields(tensor: Tensor) -> Iterator[Field]:

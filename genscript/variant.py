@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ from kernelgen.genscript.arguments import Entry, Record
 from kernelgen.genscript.backends import BACKENDS, Backend
 from kernelgen.genscript.dtypes import FLOATS, DType
 from kernelgen.genscript.rules.model import Optimizer
+from kernelgen.genscript.signatures import Signature
 from kernelgen.genscript.versions import Requirement
 
 
@@ -31,6 +32,11 @@ class Variant(ABC):
     @abstractmethod
     def entries(self) -> tuple[Entry, ...]:
         """The functions that the library exports."""
+
+    @property
+    def signatures(self) -> Mapping[Signature, str]:
+        """The functions that this variant serves, each with the name of the entry that it calls."""
+        return {}
 
     @property
     def origin(self) -> str:

@@ -1,28 +1,17 @@
 """Sends CPU tensors to another backend's kernels, for as long as a simulated device is in use."""
 
-import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
 
+from kernelgen.runtime import kernel_cache
 from kernelgen.runtime.devices import RUNTIMES
-from kernelgen.runtime.launch import Library
-
-# What these keep does not depend on which backend a device has.
-_DEVICE_FREE = ("kernelgen.genscript", "kernelgen.build", "kernelgen.runtime")
 
 
 def forget_chosen_kernels():
-    """Empty the caches that are keyed by device, since "cpu" is about to mean something else."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("kernelgen") and not name.startswith(_DEVICE_FREE):
-            for value in vars(module).values():
-                if isinstance(value, Library):
-                    for launchers in value.launchers.values():
-                        launchers.clear()
-                elif callable(value) and hasattr(value, "cache_clear"):
-                    value.cache_clear()
+    """Call this when a device is about to mean something else."""
+    kernel_cache.clear()
 
 
 @contextmanager

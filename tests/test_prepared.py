@@ -10,7 +10,7 @@ from kernelgen.embedding.layout import Layout
 from kernelgen.genscript.arguments import Entry, Scalar, Tensor
 from kernelgen.genscript.dtypes import FP32
 from kernelgen.genscript.errors import SpecError
-from kernelgen.genscript.operators.embedding import Lookup
+from kernelgen.genscript.operators.embedding import FaultCode, Lookup
 from kernelgen.runtime.faults import FaultMonitor
 from kernelgen.runtime.loader import load
 
@@ -31,7 +31,7 @@ class Calls:
             "indices": torch.tensor([1, 2, 3], device=device),
             "offsets": torch.tensor([0, 1, 3], device=device, dtype=torch.int32),
             "output": torch.zeros(2, 2, device=device),
-            "fault": FaultMonitor(device).tensor,
+            "fault": FaultMonitor(FaultCode).record(device).tensor,
         }
         self.arguments |= {"batch": 2, "most_bags": 2, "widest": 2, "alignment": 2}
         self.call = self.binding.prepare_lookup(**{x: self.arguments[x] for x in ENTRY.fixed})

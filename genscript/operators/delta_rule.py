@@ -7,15 +7,15 @@ work is matrix products. `StatePass` is the serial part of the chunked form alon
 `Backward` gives the gradients of the whole rule.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from kernelgen.genscript.arguments import Access, Argument, Entry, Scalar, Size, Tensor
+from kernelgen.genscript.arguments import Access, Argument, Entry, Limit, Scalar, Size, Tensor
 from kernelgen.genscript.backends import CPU, CUDA, Backend
 from kernelgen.genscript.dtypes import BF16, BOOL, FLOATS, FP32, INDICES, INT64, DType
-from kernelgen.genscript.faults import FAULT_ARGUMENT
+from kernelgen.genscript.faults import FAULT_ARGUMENT, FaultCodes
+from kernelgen.genscript.signatures import Choice, Option, Result, Signature, SizeOf, TypeOf
 from kernelgen.genscript.variant import Operator, Selection, Variant
 
 MAX_HEAD_SIZE = 256
@@ -31,16 +31,76 @@ LOWEST_GATE = -128.0
 PADDING_SLOT = -1
 
 
-class FaultCode(IntEnum):
-    BAD_OFFSET = 1
-    BAD_SLOT = 2
-    BAD_CHUNK_COUNT = 3
-    REPEATED_SLOT = 4
+class FaultCode(FaultCodes):
+    """A fault's subject is the count that the bad value does not fit."""
+
+    BAD_OFFSET = (
+        1,
+        ValueError,
+        "cu_seqlens[{position}] is {value}, but cu_seqlens must start at 0, never decrease, and "
+        "end at the number of tokens, {subject}",
+    )
+    BAD_SLOT = (
+        2,
+        IndexError,
+        "state_indices[{position}] is {value}, but state_pool has {subject} slots, and only "
+        f"{PADDING_SLOT} marks padding",
+    )
+    BAD_CHUNK_COUNT = (
+        3,
+        ValueError,
+        "cu_seqlens has {value} chunks by the end of sequence {position}, but cu_seqlens_cpu or "
+        "chunk_indices gave {subject} in all",
+    )
+    REPEATED_SLOT = (
+        4,
+        ValueError,
+        "state_indices[{position}] is {value}, and so is an earlier one: two sequences cannot "
+        f"update one slot. Use {PADDING_SLOT} for padding",
+    )
 
 
 SEQUENCES = "offset_count - 1 if offset_count else batch"
 PER_TOKEN = ("batch", "tokens", "heads")
 CU_SEQLENS = Tensor("cu_seqlens", INDICES, ("offset_count",), optional=True)
+_POOL_LIMITS = (
+    Limit(
+        f"state_pool is None or state_indices is not None or slot_count >= ({SEQUENCES})",
+        f"state_pool has {{slot_count}} slots for {{{SEQUENCES}}} sequences",
+    ),
+    Limit(
+        f"state_indices is None or ({SEQUENCES}) <= {MAX_INDICES}",
+        f"state_indices can name up to {MAX_INDICES:,} slots, got {{{SEQUENCES}:,}}",
+    ),
+)
+
+
+def _limits(values: str = "v") -> tuple[Limit, ...]:
+    """`values` is the name of the tensor that has the value heads."""
+    return (
+        Limit(f"heads <= {MAX_HEADS}", f"{values} can have up to {MAX_HEADS} heads, got {{heads}}"),
+        Limit(
+            "key_heads > 0 and heads % key_heads == 0",
+            f"the {{heads}} heads of {values} must be a multiple of the {{key_heads}} of k",
+        ),
+        Limit(
+            "cu_seqlens is None or batch == 1",
+            "cu_seqlens needs a batch of 1 that holds all tokens, got {batch}",
+        ),
+        Limit(
+            "cu_seqlens is None or offset_count >= 2",
+            "cu_seqlens must have 2 or more offsets: one more than sequences",
+        ),
+        Limit(
+            f"batch * tokens * heads <= {MAX_ROWS}",
+            f"tokens times heads can be up to {MAX_ROWS:,}, got {{batch * tokens:,}} x {{heads:,}}",
+        ),
+        Limit(
+            f"({SEQUENCES}) * heads <= {MAX_STATES}",
+            f"sequences times heads can be up to {MAX_STATES:,}, "
+            f"got {{{SEQUENCES}:,}} x {{heads:,}}",
+        ),
+    )
 
 
 class Slab(NamedTuple):
@@ -110,6 +170,9 @@ class DeltaRule(Variant):
             return super().source_template(backend)
         return f"triton/{self.operator}/{self.template}.py.j2"
 
+    def row_alignment(self, backend: Backend) -> int:
+        return 16 if self.source_template(backend).startswith("hopper/") else 0
+
     def _rows(self, name: str, heads: str, size: int) -> Tensor:
         return Tensor(name, self.dtype, ("batch", "tokens", heads, size), strided=True)
 
@@ -170,7 +233,12 @@ class Chunked(WithHopperKernel):
     @property
     def entries(self) -> tuple[Entry, ...]:
         doc = "Every token's output, computed a chunk of tokens at a time."
-        return (Entry("chunked", doc, self._rule_arguments(*self._results), workspace=True),)
+        arguments = self._rule_arguments(*self._results)
+        return (Entry("chunked", doc, arguments, workspace=True, limits=_limits()),)
+
+    @property
+    def signatures(self) -> Mapping[Signature, str]:
+        return {RULE: "chunked"}
 
 
 @dataclass(frozen=True)
@@ -194,7 +262,11 @@ class Recurrent(DeltaRule):
         )
         doc = "Every token's output, computed a token at a time. A pool replaces both states."
         fixed = ("fault", "scale", "beta_limit", "normalize")
-        return (Entry("recurrent", doc, arguments, fixed=fixed),)
+        return (Entry("recurrent", doc, arguments, fixed=fixed, limits=_limits() + _POOL_LIMITS),)
+
+    @property
+    def signatures(self) -> Mapping[Signature, str]:
+        return {RULE: "recurrent", UPDATE: "recurrent"}
 
 
 @dataclass(frozen=True)
@@ -219,7 +291,13 @@ class StatePass(WithHopperKernel):
             self._rows("u", "heads", self.value_size),
             Tensor("g", FLOATS, PER_TOKEN, optional=True, strided=True, doc="summed in a chunk"),
             CU_SEQLENS,
-            Tensor("chunk_ends", INT64, (SEQUENCES,), optional=True, doc="or else tasks count"),
+            Tensor(
+                "chunk_ends",
+                INT64,
+                (SEQUENCES,),
+                optional=True,
+                doc="Cumulative chunk counts. If absent, each task computes its own.",
+            ),
             self._states("initial_state", Access.READ),
             self._states("final_state", Access.MUTATE),
             Tensor("h", self.dtype, ("batch", "chunks", "heads", *self.state_shape), Access.OUTPUT),
@@ -231,7 +309,11 @@ class StatePass(WithHopperKernel):
             Scalar("to_log2", FP32, doc="turns `g` into a logarithm to base 2"),
         )
         doc = "The state at the start of each chunk, and the values that each token writes."
-        return (Entry("state_pass", doc, arguments),)
+        return (Entry("state_pass", doc, arguments, limits=_limits("u")),)
+
+    @property
+    def signatures(self) -> Mapping[Signature, str]:
+        return {STATE_PASS: "state_pass"}
 
 
 @dataclass(frozen=True)
@@ -251,7 +333,79 @@ class Backward(WithHopperKernel):
             Tensor("d_beta", FP32, PER_TOKEN, Access.OUTPUT),
         )
         doc = "Gradients for each value head, and of the gates as the rule sees them."
-        return (Entry("backward", doc, arguments, workspace=True),)
+        return (Entry("backward", doc, arguments, workspace=True, limits=_limits()),)
+
+    @property
+    def signatures(self) -> Mapping[Signature, str]:
+        return {BACKWARD: "backward"}
+
+
+def _choices(values: str = "v") -> dict[str, Choice]:
+    return {
+        "dtype": TypeOf("k", FLOATS),
+        "key_size": SizeOf("k", 3, MAX_HEAD_SIZE, "head size"),
+        "value_size": SizeOf(values, 3, MAX_HEAD_SIZE, "head size"),
+        "v_first": Option("v_first"),
+    }
+
+
+def _chunked_or_recurrent(is_chunked: bool, **choices: Any) -> DeltaRule:
+    return Chunked(**choices) if is_chunked else Recurrent(**choices)
+
+
+_INPUTS = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "cu_seqlens", "initial_state")
+_SETTINGS = ("scale", "normalize", "beta_limit", "v_first")
+_DEFAULT_SCALE = {"scale": "k.shape[3] ** -0.5"}
+
+RULE = Signature(
+    "delta_rule",
+    _chunked_or_recurrent,
+    _choices() | {"is_chunked": Option("is_chunked")},
+    parameters=(*_INPUTS, *_SETTINGS, "is_chunked", "keep_state"),
+    results=(Result("output"), Result("final_state", flag="keep_state")),
+    converted=("initial_state",),
+    defaults=_DEFAULT_SCALE,
+    faults=FaultCode,
+)
+UPDATE = Signature(
+    "delta_rule_update",
+    Recurrent,
+    _choices(),
+    parameters=(*_INPUTS, "state_pool", "state_indices", *_SETTINGS),
+    results=(Result("output"),),
+    required=("state_pool",),
+    defaults=_DEFAULT_SCALE,
+    faults=FaultCode,
+)
+BACKWARD = Signature(
+    "delta_rule_backward",
+    Backward,
+    _choices(),
+    parameters=(*_INPUTS, *_SETTINGS, "d_output", "d_final_state", "wants_state"),
+    results=(
+        *map(Result, ("d_q", "d_k", "d_v", "d_g", "d_beta")),
+        Result("d_initial_state", flag="wants_state"),
+    ),
+    converted=("initial_state", "d_final_state"),
+    defaults=_DEFAULT_SCALE,
+)
+STATE_PASS = Signature(
+    "state_pass",
+    StatePass,
+    _choices("u")
+    | {"chunk_size": Option("chunk_size", CHUNK_SIZES), "portable": Option("portable")},
+    parameters=(
+        *("k", "w", "u", "g", "cu_seqlens", "chunk_ends", "initial_state", "chunks", "to_log2"),
+        *("v_first", "chunk_size", "portable", "keep_values", "keep_state"),
+    ),
+    results=(
+        Result("h"),
+        Result("v_new", flag="keep_values"),
+        Result("final_state", flag="keep_state"),
+    ),
+    converted=("initial_state",),
+    faults=FaultCode,
+)
 
 
 def variants(selection: Selection) -> Iterator[Variant]:

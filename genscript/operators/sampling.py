@@ -5,17 +5,43 @@ Top-k keeps i when n(i) < k, top-p when m(i) < p, and min-p when its probability
 times the largest. So ties stay together, and every filter comes down to one cutoff value a row.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from kernelgen.genscript.arguments import Access, Argument, Entry, Scalar, Tensor
-from kernelgen.genscript.dtypes import BOOL, FP32, INDICES, INT64, DType
+from kernelgen.genscript.arguments import Access, Argument, Entry, Limit, Scalar, Tensor
+from kernelgen.genscript.dtypes import BOOL, FLOATS, FP32, INDICES, INT64, DType
+from kernelgen.genscript.signatures import Result, Signature, TypeOf
 from kernelgen.genscript.variant import Operator, Selection, Variant
 
 MAX_VOCABULARY = 2**30
 # So that a launch has fewer than 2^31 blocks. Offsets are 64-bit.
 MAX_ROWS = 2**30  # and draws
 MAX_VALUES = 2**38
+
+_CALLED = "{'logits' if logits else 'probs'}"  # This is what the public functions call `values`.
+_ROW_LIMITS = (
+    Limit(
+        f"0 < vocabulary <= {MAX_VOCABULARY}",
+        f"{_CALLED} must have 1 to {MAX_VOCABULARY:,} tokens in a row, got {{vocabulary:,}}",
+    ),
+    Limit(
+        f"rows <= {MAX_ROWS} and rows * vocabulary <= {MAX_VALUES}",
+        f"{_CALLED} can have up to {MAX_ROWS:,} rows and {MAX_VALUES:,} values, "
+        "got {[rows, vocabulary]}",
+    ),
+)
+_DRAW_LIMITS = (
+    *_ROW_LIMITS,
+    Limit(f"draws <= {MAX_ROWS}", f"indices can ask for up to {MAX_ROWS:,} draws, got {{draws:,}}"),
+    *(
+        Limit(
+            f"{name} is None or {name}_count == draws or {name}_count == 1",
+            f"{name} must hold one number, or one for each of the {{draws}} draws, "
+            f"got {{{name}_count}}",
+        )
+        for name in ("seed", "offset")
+    ),
+)
 
 
 def _setting(name: str, dtypes: tuple[DType, ...], length: str, doc: str) -> tuple[Argument, ...]:
@@ -67,13 +93,45 @@ class Sampler(Variant):
         filters = (
             Entry(
                 name,
-                "Apply top-k or top-p. Give probabilities, or with `mask` the kept logits.",
+                "Apply top-k, then top-p. Give probabilities, or with `mask` the kept logits.",
                 (*rows, Scalar("mask", BOOL), Tensor("output", output, shape, Access.OUTPUT)),
                 workspace=True,
+                limits=_ROW_LIMITS,
             )
             for name, output in self.filters.items()
         )
-        return (Entry("draw", draw, (*rows, *draws), workspace=True), *filters)
+        return (Entry("draw", draw, (*rows, *draws), workspace=True, limits=_DRAW_LIMITS), *filters)
+
+    @property
+    def signatures(self) -> Mapping[Signature, str]:
+        return {DRAW: "draw", FILTER: f"filter_to_{self.values}", FILTER_TO_FP32: "filter_to_fp32"}
+
+
+_ROWS = (
+    *("values", "logits", "temperature", "shared_temperature"),
+    *("top_k", "shared_top_k", "top_p", "shared_top_p"),
+)
+DRAW = Signature(
+    "sampling_draw",
+    Sampler,
+    {"values": TypeOf("values", FLOATS)},
+    parameters=(
+        *_ROWS,
+        *("min_p", "shared_min_p", "joint", "indices"),
+        *("seed", "shared_seed", "offset", "shared_offset", "return_valid"),
+    ),
+    results=(Result("tokens", like="indices"), Result("valid", flag="return_valid")),
+    converted=("values",),
+    defaults={"draws": "rows if indices is None else indices.shape[0]"},
+)
+FILTER = replace(
+    DRAW,
+    name="sampling_filter",
+    parameters=(*_ROWS, "mask"),
+    results=(Result("output"),),
+    defaults={},
+)
+FILTER_TO_FP32 = replace(FILTER, name="sampling_filter_to_fp32")
 
 
 def variants(selection: Selection) -> Iterator[Variant]:

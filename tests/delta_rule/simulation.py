@@ -1,6 +1,5 @@
 """Two more ways to run GPU kernels on the host: the Hopper kernels, and HIP's Triton kernels."""
 
-import ctypes
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -9,11 +8,12 @@ import torch
 
 from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.build.unit import digest
-from kernelgen.delta_rule.faults import monitor_of
 from kernelgen.genscript.backends import CUDA
-from kernelgen.genscript.operators.delta_rule import WithHopperKernel
+from kernelgen.genscript.faults import FaultCodes
+from kernelgen.genscript.operators.delta_rule import FaultCode, WithHopperKernel
 from kernelgen.runtime import loader
 from kernelgen.runtime.devices import RUNTIMES
+from kernelgen.runtime.dispatch import monitor_for
 from tests.ascend import interpreter, toolkit
 from tests.hip.emulation import EmulatedRuntime, HostToolchain
 from tests.simulation import standing_in
@@ -47,8 +47,9 @@ class _WithMailbox(list):
     """The memory that the interpreter lets a kernel touch. A GPU's also writes to its mailbox."""
 
     def __setitem__(self, where, extents):
-        mailbox = ctypes.addressof(monitor_of(torch.device("cpu")).mailbox)
-        super().__setitem__(where, sorted([*extents, (mailbox, mailbox + 7)]))
+        monitors = map(monitor_for, (FaultCode, FaultCodes))  # Backward reports to the second.
+        mailboxes = [each.record(torch.device("cpu")).mailbox.data_ptr() for each in monitors]
+        super().__setitem__(where, sorted([*extents, *((at, at + 7) for at in mailboxes)]))
 
 
 @contextmanager

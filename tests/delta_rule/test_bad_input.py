@@ -32,7 +32,7 @@ def zeros(*shape, dtype=torch.float32):
     [
         ({"v": zeros(1, 5, 3, 40)}, ValueError, "3 heads of v must be a multiple of the 2 of k"),
         ({"v": zeros(1, 5, 4, 257)}, ValueError, "head size of v must be 1 to 256, got 257"),
-        ({"v": zeros(5, 4, 40)}, ValueError, r"k and v must be \[batch, tokens, heads, size\]"),
+        ({"v": zeros(5, 4, 40)}, ValueError, "v must be 4-D"),
         ({"v": zeros(1, 6, 4, 40)}, ValueError, "v must have shape"),
         ({"q": zeros(1, 5, 2, 47)}, ValueError, "q must have shape"),
         ({"q": zeros(1, 5, 2, 48).half()}, TypeError, "q must be torch.float32"),
@@ -43,7 +43,7 @@ def zeros(*shape, dtype=torch.float32):
         ({"cu_seqlens": zeros(3)}, TypeError, "cu_seqlens must be torch.int32 or"),
         ({"cu_seqlens": [0, 2, 5]}, TypeError, "cu_seqlens must be a tensor"),
         ({"cu_seqlens": zeros(1).long()}, ValueError, "cu_seqlens must have 2 or more"),
-        ({"k": zeros(2, 5, 2, 48)}, ValueError, "cu_seqlens needs a batch of 1"),
+        (dict.fromkeys("qk", zeros(2, 5, 2, 48)), ValueError, "cu_seqlens needs a batch of 1"),
         ({"A_log": zeros(4)}, ValueError, "A_log needs use_gate_in_kernel"),
         ({"use_gate_in_kernel": True}, ValueError, "use_gate_in_kernel needs A_log"),
         ({"allow_neg_eigval": True}, ValueError, "allow_neg_eigval needs"),

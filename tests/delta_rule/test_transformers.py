@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kernelgen import delta_rule
-from kernelgen.delta_rule import dispatch
+from kernelgen.delta_rule import functions
 from tests.delta_rule.oracle import relative_error
 
 pytest.importorskip("transformers")
@@ -28,11 +28,11 @@ def test_the_same_logits_in_prefill_and_decode(hardware, architecture, overrides
     model = example.tiny_model(architecture, **overrides).to(hardware)
     tokens = torch.randint(example.VOCABULARY, (2, 153), device=hardware)
     expected = example.logits_of(model, tokens, 150).cpu()
-    with patch.object(dispatch, "run_forward", wraps=dispatch.run_forward) as launch:
+    with patch.object(functions, "_rule", wraps=functions._rule) as launch:
         with delta_rule.switch_transformers(model):
             found = example.logits_of(model, tokens, 150)
         example.logits_of(model, tokens, 150)  # switched back, so this launches nothing
-    assert [call.args[0].template for call in launch.mock_calls] == ["chunked", *["recurrent"] * 3]
+    assert [call.kwargs["is_chunked"] for call in launch.mock_calls] == [True, False, False, False]
     assert relative_error(found[:, :150], expected[:, :150]) < 2e-5
     assert relative_error(found[:, 150:], expected[:, 150:]) < 2e-5
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from kernelgen import UnsupportedToolchain
+from kernelgen.runtime import dispatch
 from kernelgen.runtime.devices import backend_for
-from kernelgen.sampling import kernels
 from tests.simulation import forget_chosen_kernels
 
 
@@ -21,7 +21,10 @@ def pytest_collection_modifyitems(items):
 def plain_torch():
     """The CPU, without kernels."""
     forget_chosen_kernels()
-    with patch.object(kernels, "load", side_effect=UnsupportedToolchain), warnings.catch_warnings():
+    with (
+        patch.object(dispatch, "load_best", side_effect=UnsupportedToolchain),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")
         yield torch.device("cpu")
     forget_chosen_kernels()

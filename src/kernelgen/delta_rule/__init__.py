@@ -1,13 +1,13 @@
 """The gated delta rule, with flash-linear-attention's names and arguments."""
 
-from kernelgen.delta_rule.faults import check
 from kernelgen.delta_rule.functions import (
+    check,
     chunk_gated_delta_rule,
     fused_recurrent_gated_delta_rule,
     fused_recurrent_gated_delta_rule_update,
 )
 from kernelgen.delta_rule.state_pass import chunk_gated_delta_rule_fwd_h
-from kernelgen.delta_rule.switch import switch_transformers
+from kernelgen.delta_rule.transformers import switch_transformers
 
 __all__ = [
     "check",

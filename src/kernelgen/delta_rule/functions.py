@@ -1,10 +1,30 @@
 """The whole rule: chunked, recurrent, and recurrent over a pool of states."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-from kernelgen.delta_rule.dispatch import run, run_in_place
-from kernelgen.delta_rule.options import Result, check_chunking, options_for, refuse
-from kernelgen.genscript.operators.delta_rule import Chunked, Recurrent
+from kernelgen.delta_rule.backward import gradients
+from kernelgen.delta_rule.checks import (
+    as_scale,
+    beta_limit,
+    check_chunking,
+    check_gate,
+    refuse_unimplemented,
+)
+from kernelgen.genscript.operators.delta_rule import RULE, UPDATE, FaultCode
+from kernelgen.runtime.dispatch import monitor_for
+from kernelgen.runtime.functions import Function
+
+OutputAndState = tuple[Tensor, Tensor | None]
+
+_rule: Callable[..., OutputAndState] = Function(RULE, backward=gradients)
+_update: Callable[..., Tensor] = Function(UPDATE)
+
+
+def check() -> None:
+    """Wait for the devices, and raise if a kernel found bad offsets or indices in this thread."""
+    monitor_for(FaultCode).check()
 
 
 def chunk_gated_delta_rule(
@@ -31,20 +51,33 @@ def chunk_gated_delta_rule(
     dt_bias: Tensor | None = None,
     transpose_state_layout: bool = False,
     head_first: bool = False,
-) -> Result:
+) -> OutputAndState:
     """The outputs [B, T, HV, V] and, if it is asked for, the final state [N, HV, K, V].
 
     q and k are [B, T, H, K] and v is [B, T, HV, V]. g, the log of the decay, and beta are
     [B, T, HV]. With `cu_seqlens`, B is 1 and holds N sequences end to end.
     `cu_seqlens_cpu`, `chunk_indices` and `chunk_size` cannot change the result, and are not needed.
     """
-    refuse(cp_context=cp_context, head_first=head_first or None)
+    refuse_unimplemented(cp_context=cp_context, head_first=head_first or None)
     check_chunking(chunk_size, cu_seqlens, cu_seqlens_cpu)
-    tensors = (q, k, v, g, beta, A_log, dt_bias, cu_seqlens, initial_state)
-    switches = (use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    v_first = state_v_first or transpose_state_layout
-    options = options_for(tensors, scale, use_qk_l2norm_in_kernel, v_first, *switches)
-    return run(Chunked, options, output_final_state, tensors)
+    check_gate(use_gate_in_kernel, g, A_log, dt_bias)
+    return _rule(
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        cu_seqlens=cu_seqlens,
+        initial_state=initial_state,
+        scale=as_scale(scale),
+        normalize=bool(use_qk_l2norm_in_kernel),
+        beta_limit=beta_limit(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        v_first=bool(state_v_first or transpose_state_layout),
+        is_chunked=True,
+        keep_state=bool(output_final_state),
+    )
 
 
 def fused_recurrent_gated_delta_rule(
@@ -68,17 +101,30 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     *,
     transpose_state_layout: bool = False,
-) -> Result:
+) -> OutputAndState:
     """The same result as `chunk_gated_delta_rule`, and faster for a few tokens a sequence."""
     if gk is not None or gv is not None:
         raise NotImplementedError(
             f"{'gv' if gk is None else 'gk'} is not implemented. If you meant beta, pass it by name"
         )
-    tensors = (q, k, v, g, beta, A_log, dt_bias, cu_seqlens, initial_state)
-    switches = (use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    v_first = state_v_first or transpose_state_layout
-    options = options_for(tensors, scale, use_qk_l2norm_in_kernel, v_first, *switches)
-    return run(Recurrent, options, output_final_state, tensors)
+    check_gate(use_gate_in_kernel, g, A_log, dt_bias)
+    return _rule(
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        cu_seqlens=cu_seqlens,
+        initial_state=initial_state,
+        scale=as_scale(scale),
+        normalize=bool(use_qk_l2norm_in_kernel),
+        beta_limit=beta_limit(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        v_first=bool(state_v_first or transpose_state_layout),
+        is_chunked=False,
+        keep_state=bool(output_final_state),
+    )
 
 
 def fused_recurrent_gated_delta_rule_update(
@@ -105,7 +151,21 @@ def fused_recurrent_gated_delta_rule_update(
     An index of -1 marks padding: no state changes, and the outputs are zero. The other indices
     must differ from each other.
     """
-    tensors = (q, k, v, g, beta, A_log, dt_bias, cu_seqlens, None, state_pool, state_indices)
-    switches = (use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    options = options_for(tensors, scale, use_qk_l2norm_in_kernel, state_v_first, *switches)
-    return run_in_place(options, tensors)
+    check_gate(use_gate_in_kernel, g, A_log, dt_bias)
+    return _update(
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        cu_seqlens=cu_seqlens,
+        initial_state=None,
+        state_pool=state_pool,
+        state_indices=state_indices,
+        scale=as_scale(scale),
+        normalize=bool(use_qk_l2norm_in_kernel),
+        beta_limit=beta_limit(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        v_first=bool(state_v_first),
+    )

@@ -16,7 +16,10 @@ from kernelgen.build.cache import cached_library
 from kernelgen.build.unit import Unit, digest
 from kernelgen.build.verify import open_library
 from kernelgen.runtime.devices import Launcher, runtime_for
+from kernelgen.runtime.kernel_cache import KernelCache
 from kernelgen.runtime.memory import allocator
+
+Launchers = KernelCache[torch.device, Launcher]
 
 _POINTER = struct.Struct("P")
 _importing = threading.RLock()  # so that no thread is given a module that another is still running
@@ -38,16 +41,6 @@ def import_file(path: Path) -> ModuleType:
         return sys.modules[name]
 
 
-class Launchers(dict[torch.device, Launcher]):
-    """One entry on each device, made when it is first wanted there."""
-
-    def __init__(self, make: Callable[[torch.device], Launcher]) -> None:
-        self._make = make
-
-    def __missing__(self, device: torch.device) -> Launcher:
-        return self.setdefault(device, self._make(device))
-
-
 class Library:
     """The compiled form of the source that lies beside a binding."""
 
@@ -56,7 +49,6 @@ class Library:
         self.source = Path(binding_file).with_name(source_name)
         self.spec_hash = spec_hash
         self.struct_sizes: dict[str, int] = {}
-        self.launchers: dict[str, Launchers] = {}
 
     def path(self, device: torch.device) -> Path:
         """The best prebuilt library that the device can run, or else one from the cache."""
@@ -69,8 +61,7 @@ class Library:
         """Its launchers take the struct's fields."""
         packer = struct.Struct(layout)
         self.struct_sizes[name] = packer.size + workspace * _POINTER.size
-        self.launchers[name] = Launchers(partial(self._launcher, name, packer.pack, workspace))
-        return self.launchers[name]
+        return KernelCache(partial(self._launcher, name, packer.pack, workspace))
 
     def _launcher(
         self, name: str, pack: Callable[..., bytes], workspace: bool, device: torch.device
@@ -119,7 +110,7 @@ class TritonKernels:
         return import_file(self.source)
 
     def entry(self, name: str) -> Launchers:
-        return Launchers(lambda device: partial(self._launch, name, device))
+        return KernelCache(lambda device: partial(self._launch, name, device))
 
     def _launch(self, name: str, device: torch.device, /, **arguments: object) -> None:
         with runtime_for(self.backend, device).selecting(device):

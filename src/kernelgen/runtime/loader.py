@@ -40,6 +40,24 @@ def load(variant: Variant, device: torch.device) -> ModuleType:
     return _load(variant, backend_for(device))
 
 
+def load_best(variant: Variant, device: torch.device) -> ModuleType:
+    """Like `load`, but with a portable kernel where the device cannot have the tuned one."""
+    from dataclasses import replace
+
+    from kernelgen.genscript.errors import UnsupportedToolchain
+
+    backend = backend_for(device)
+    if backend.name == "cuda" and variant.source_template(backend).startswith("hopper/"):
+        try:
+            if torch.cuda.get_device_capability(device) == (9, 0):
+                load(variant, device).library.path(device)
+                return load(variant, device)
+        except UnsupportedToolchain:
+            pass
+        variant = replace(variant, portable=True)  # type: ignore[call-arg]
+    return load(variant, device)
+
+
 @cache
 def _load(variant: Variant, backend: Backend) -> ModuleType:
     binding = f"{backend.name}/{variant.operator}/{variant.name}.py"

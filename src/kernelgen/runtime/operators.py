@@ -1,9 +1,16 @@
-"""Registers torch operators. Eager calls skip these; traced programs use them."""
+"""Registers torch operators. Eager calls skip these; traced programs use them.
 
+A binding or a `runtime.functions.Function` registers its own, from its spec. `operator` is for the
+rest: those that keep state or do work on the host.
+"""
+
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+
+from kernelgen.torch_compat.tracing import is_tracing
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,11 +27,51 @@ def define_operator(
     """It has no gradient, and is called several times sooner than a `torch.library.custom_op`."""
     # The same binding can be imported from two folders. Its name holds its spec's hash.
     if not hasattr(torch.ops.kernelgen, name):
-        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-        _library.impl(name, real, "CompositeExplicitAutograd")
+        _define(name, schema, real, fake, tags)
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(f"kernelgen::{name}", fake, lib=_library)
     return cast(Function, getattr(torch.ops.kernelgen, name).default)
+
+
+def define_differentiable_operator(
+    name: str,
+    schema: str,
+    real: Function,
+    fake: Function,
+    save: Callable[..., None],
+    backward: Callable[..., Any],
+) -> Function:
+    """`save` and `backward` are as `torch.library.register_autograd` takes them."""
+    _define(name, schema, real, fake)
+    torch.library.register_autograd(
+        f"kernelgen::{name}", backward, setup_context=save, lib=_library
+    )
+    return cast(Function, getattr(torch.ops.kernelgen, name).default)
+
+
+def operator(
+    name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ()
+) -> Callable[[Function], Function]:
+    """Decorates a function whose work on the host a tracer must not follow.
+
+    The schema comes from its annotations. `fake` gets the arguments by name. The result is
+    the operator under a trace, and otherwise the function itself.
+    """
+
+    def decorate(real: Function) -> Function:
+        names = tuple(inspect.signature(real).parameters)
+
+        def named_fake(*values: object, **named: object) -> object:
+            return fake(**dict(zip(names, values, strict=False)), **named)
+
+        schema = torch.library.infer_schema(real, mutates_args=mutates)
+        traced = define_operator(name, schema, real, named_fake)
+
+        def call(*values: object, **named: object) -> object:
+            return (traced if is_tracing() else real)(*values, **named)
+
+        return cast(Function, call)
+
+    return decorate
 
 
 def composite_operator(function: Function) -> Function:
@@ -33,3 +80,11 @@ def composite_operator(function: Function) -> Function:
     _library.define(name + schema_of(function), tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, function, "CompositeImplicitAutograd")
     return cast(Function, getattr(torch.ops.kernelgen, name).default)
+
+
+def _define(
+    name: str, schema: str, real: Function, fake: Function, tags: tuple[torch.Tag, ...] = ()
+) -> None:
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"kernelgen::{name}", fake, lib=_library)

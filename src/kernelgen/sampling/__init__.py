@@ -46,8 +46,20 @@ def sample(
     Temperature 0 takes the first of the largest logits. A row with a seed of its own draws the same
     token wherever it stands in the batch; pass its token count as `offset` to move it along.
     """
-    common = (indices, generator, check_nan, seed, offset, return_valid)
-    return draw("logits", logits, *common, temperature, top_k, top_p, min_p)
+    return draw(
+        "logits",
+        logits,
+        indices,
+        generator,
+        check_nan,
+        seed,
+        offset,
+        return_valid,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+    )
 
 
 def sampling_from_probs(
@@ -61,8 +73,7 @@ def sampling_from_probs(
     return_valid: bool = False,
 ) -> Drawn:
     """Draw a token from each row, or from each row that `indices` names."""
-    common = (indices, generator, check_nan, seed, offset, return_valid)
-    return draw("probs", probs, *common)
+    return draw("probs", probs, indices, generator, check_nan, seed, offset, return_valid)
 
 
 def sampling_from_logits(
@@ -76,8 +87,7 @@ def sampling_from_logits(
     return_valid: bool = False,
 ) -> Drawn:
     """Draw a token from the softmax of each row."""
-    common = (indices, generator, check_nan, seed, offset, return_valid)
-    return draw("logits", logits, *common)
+    return draw("logits", logits, indices, generator, check_nan, seed, offset, return_valid)
 
 
 def top_k_sampling_from_probs(
@@ -92,8 +102,9 @@ def top_k_sampling_from_probs(
     return_valid: bool = False,
 ) -> Drawn:
     """Draw among the `top_k` likeliest tokens."""
-    common = (indices, generator, check_nan, seed, offset, return_valid)
-    return draw("probs", probs, *common, top_k=top_k)
+    return draw(
+        "probs", probs, indices, generator, check_nan, seed, offset, return_valid, top_k=top_k
+    )
 
 
 def top_p_sampling_from_probs(
@@ -108,8 +119,9 @@ def top_p_sampling_from_probs(
     return_valid: bool = False,
 ) -> Drawn:
     """Draw among the likeliest tokens, as many as it takes to reach the mass `top_p`."""
-    common = (indices, generator, check_nan, seed, offset, return_valid)
-    return draw("probs", probs, *common, top_p=top_p)
+    return draw(
+        "probs", probs, indices, generator, check_nan, seed, offset, return_valid, top_p=top_p
+    )
 
 
 def min_p_sampling_from_probs(
@@ -124,8 +136,9 @@ def min_p_sampling_from_probs(
     return_valid: bool = False,
 ) -> Drawn:
     """Draw among the tokens that are at least `min_p` times as likely as the likeliest."""
-    common = (indices, generator, check_nan, seed, offset, return_valid)
-    return draw("probs", probs, *common, min_p=min_p)
+    return draw(
+        "probs", probs, indices, generator, check_nan, seed, offset, return_valid, min_p=min_p
+    )
 
 
 def top_k_top_p_sampling_from_probs(
@@ -142,9 +155,20 @@ def top_k_top_p_sampling_from_probs(
     return_valid: bool = False,
 ) -> Drawn:
     """`top_p` is a share of what top-k kept, or of the whole row if the order is "joint"."""
-    common = (indices, generator, check_nan, seed, offset, return_valid)
     joint = is_joint(filter_apply_order)
-    return draw("probs", probs, *common, top_k=top_k, top_p=top_p, joint=joint)
+    return draw(
+        "probs",
+        probs,
+        indices,
+        generator,
+        check_nan,
+        seed,
+        offset,
+        return_valid,
+        top_k=top_k,
+        top_p=top_p,
+        joint=joint,
+    )
 
 
 def top_k_top_p_sampling_from_logits(
@@ -161,9 +185,20 @@ def top_k_top_p_sampling_from_logits(
     return_valid: bool = False,
 ) -> Drawn:
     """As `top_k_top_p_sampling_from_probs`, on the softmax of each row."""
-    common = (indices, generator, check_nan, seed, offset, return_valid)
     joint = is_joint(filter_apply_order)
-    return draw("logits", logits, *common, top_k=top_k, top_p=top_p, joint=joint)
+    return draw(
+        "logits",
+        logits,
+        indices,
+        generator,
+        check_nan,
+        seed,
+        offset,
+        return_valid,
+        top_k=top_k,
+        top_p=top_p,
+        joint=joint,
+    )
 
 
 def top_k_renorm_probs(

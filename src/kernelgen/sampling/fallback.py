@@ -1,28 +1,27 @@
 """The sampling kernels' entries in plain torch, for a backend whose toolchain is unsupported."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelgen.runtime.checks import check, check_any
 
-_INDICES = (torch.int32, torch.int64)
-
-
-def _column(name: str, per_row: Tensor | None, shared: float, values: Tensor) -> Tensor:
-    dtypes = _INDICES if name == "top_k" else (torch.float32,)
-    check_any(per_row, name, dtypes, values.device, values.shape[:1])
+def _setting(call: Mapping[str, Any], name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A column with the setting of each row, whether it came as a tensor or as a shared number."""
+    values: Tensor = call["values"]
+    per_row: Tensor | None = call[name]
     if per_row is None:
-        return values.new_full((len(values), 1), shared, dtype=dtypes[-1])
-    return per_row.to(dtypes[-1])[:, None]
+        return values.new_full((len(values), 1), call[f"shared_{name}"], dtype=dtype)
+    return per_row.to(dtype)[:, None]
 
 
-def _kept_weights(
-    values: Tensor, logits: bool, temperature: Tensor, k: Tensor, p: Tensor, joint: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+def _kept_weights(call: Mapping[str, Any], joint: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Weights relative to the largest, which of them top-k and top-p keep, and the bad rows."""
-    values = values.float()
+    values, logits = call["values"].float(), call["logits"]
+    temperature = _setting(call, "temperature")
+    k, p = _setting(call, "top_k", torch.int64), _setting(call, "top_p")
     top = values.amax(1, keepdim=True)
     good = (temperature >= 0) & temperature.isfinite() & (k >= 0) & (p >= 0) & (p <= 1)
     if logits:
@@ -49,41 +48,19 @@ def _mix(seed: Tensor, value: Tensor | int) -> Tensor:
     return x ^ (x >> 31) & (2**33 - 1)
 
 
-def draw(
-    values: Tensor,
-    logits: bool,
-    temperature: Tensor | None,
-    shared_temperature: float,
-    top_k: Tensor | None,
-    shared_top_k: int,
-    top_p: Tensor | None,
-    shared_top_p: float,
-    min_p: Tensor | None,
-    shared_min_p: float,
-    joint: bool,
-    tokens: Tensor,
-    valid: Tensor | None,
-    indices: Tensor | None,
-    seed: Tensor | None,
-    shared_seed: int,
-    offset: Tensor | None,
-    shared_offset: int,
-) -> None:
-    device, (rows, size), draws = values.device, values.shape, len(tokens)
-    check_any(indices, "indices", _INDICES, device, (draws,))
-    temperature = _column("temperature", temperature, shared_temperature, values)
-    top_k = _column("top_k", top_k, shared_top_k, values)
-    top_p = _column("top_p", top_p, shared_top_p, values)
-    min_p = _column("min_p", min_p, shared_min_p, values)
-    weights, kept, bad = _kept_weights(values, logits, temperature, top_k, top_p, joint)
+def draw(tokens: Tensor, valid: Tensor | None, indices: Tensor | None, **call: Any) -> None:
+    device, (rows, size), draws = tokens.device, call["values"].shape, len(tokens)
+    weights, kept, bad = _kept_weights(call, call["joint"])
+    min_p = _setting(call, "min_p")
     kept &= (weights >= min_p) & (min_p >= 0) & ~bad
 
     positions = torch.arange(draws, device=device)
     key = torch.zeros_like(positions)
-    for name, own, shared in (("seed", seed, shared_seed), ("offset", offset, shared_offset)):
-        check(own, name, torch.int64, device, () if own is None else own.shape)
-        key = _mix(key, key.new_full((1,), shared) if own is None else own)
-    key = _mix(key, 0 if seed is not None and len(seed) > 1 else positions)
+    for name in "seed", "offset":
+        own = call[name]
+        key = _mix(key, key.new_full((1,), call[f"shared_{name}"]) if own is None else own)
+    has_own_seeds = call["seed"] is not None and len(call["seed"]) > 1
+    key = _mix(key, 0 if has_own_seeds else positions)
     noise = _mix(key[:, None], torch.arange(size, device=device))
     uniform = ((noise >> 1) & (2**63 - 1) | 1).float() * (2.0**-63 * (1 - 2.0**-24))
     waits = -torch.log1p(-uniform)
@@ -93,31 +70,17 @@ def draw(
     source = torch.where((source >= 0) & (source < rows), source, rows)
     weights, kept, greedy = (
         torch.cat([each, each.new_zeros(1, each.shape[1])])[source]
-        for each in (weights, kept, temperature == 0)
+        for each in (weights, kept, _setting(call, "temperature") == 0)
     )
     if valid is not None:
         valid.copy_(kept.any(1))
     tokens.copy_(torch.where(kept, weights / torch.where(greedy, 1, waits), -1).argmax(1))
 
 
-def filter_to(
-    dtype: torch.dtype,
-    values: Tensor,
-    logits: bool,
-    temperature: Tensor | None,
-    shared_temperature: float,
-    top_k: Tensor | None,
-    shared_top_k: int,
-    top_p: Tensor | None,
-    shared_top_p: float,
-    mask: bool,
-) -> Tensor:
-    temperature = _column("temperature", temperature, shared_temperature, values)
-    top_k = _column("top_k", top_k, shared_top_k, values)
-    top_p = _column("top_p", top_p, shared_top_p, values)
-    weights, kept, bad = _kept_weights(values, logits, temperature, top_k, top_p, joint=False)
+def filter_rows(output: Tensor, mask: bool, **call: Any) -> None:
+    weights, kept, bad = _kept_weights(call, joint=False)
     if mask:
-        output = torch.where(kept, values, -math.inf)
+        rows = torch.where(kept, call["values"], -math.inf)
     else:
-        output = torch.where(kept, weights / (weights * kept).sum(1, keepdim=True), 0)
-    return output.masked_fill(bad, math.nan).to(dtype).contiguous()
+        rows = torch.where(kept, weights / (weights * kept).sum(1, keepdim=True), 0)
+    output.copy_(rows.masked_fill(bad, math.nan))

@@ -1,48 +1,56 @@
 """Where a call's randomness comes from: the caller's seeds, or else a torch generator."""
 
+import threading
 from numbers import Integral
 
 import torch
 from torch import Generator, Tensor
-from torch.compiler import is_compiling
 
-# The kernel's `seed`, `shared_seed`, `offset` and `shared_offset`.
-Seeds = tuple[Tensor | None, int, Tensor | None, int]
+from kernelgen.runtime.devices import is_capturing
+from kernelgen.torch_compat.tracing import is_tracing
 
-_PHILOX_STEP = 4  # a GPU generator's offset must stay a multiple of this
+_PHILOX_STEP = 4  # A GPU generator's offset must stay a multiple of this.
+_advancing = threading.Lock()  # Two threads that read the same offset would draw alike.
 
 
-def seeds_for(
-    seed: Tensor | int | None,
-    offset: Tensor | int | None,
-    generator: Generator | None,
-    draws: int,
-    device: torch.device,
-) -> Seeds:
-    if seed is not None:
-        return *_given("seed", seed, draws), *_given(
-            "offset", 0 if offset is None else offset, draws
-        )
-    if offset is not None:
-        raise ValueError("offset needs a seed: without one, the generator keeps the offset")
+def fresh_seed(
+    generator: Generator | None, device: torch.device
+) -> tuple[Tensor | int, int | None]:
+    """A seed and an offset from `generator`, or from the device's own."""
     if generator is not None:
         if not isinstance(generator, Generator):
             raise TypeError(f"generator must be a torch.Generator, got {generator!r}")
         if generator.device.type != device.type:
             raise ValueError(f"generator must be on {device}, got one on {generator.device}")
-    if (
-        not is_compiling()
-        and device.type == "cuda"
-        and not torch.cuda.is_current_stream_capturing()
-    ):
+    if device.type == "cuda" and not is_tracing() and not is_capturing(device):
         # Moving the generator along on the host saves a launch.
         generator = generator or torch.cuda.default_generators[device.index]
-        position = generator.get_offset()
-        generator.set_offset(position + _PHILOX_STEP)
-        return None, _signed(generator.initial_seed()), None, _signed(position)
-    # Compiled programs and replayed graphs know how to keep torch's own random numbers fresh.
-    source = {} if generator is None else {"generator": generator}
-    return torch.randint(2**63 - 1, (1,), device=device, **source), 0, None, 0  # type: ignore[call-overload]
+        with _advancing:
+            offset = generator.get_offset()
+            generator.set_offset(offset + _PHILOX_STEP)
+        return generator.initial_seed(), offset
+    # Traced programs and replayed graphs know how to keep torch's own random numbers fresh.
+    if generator is None:
+        return torch.randint(2**63 - 1, (1,), device=device), None
+    return torch.randint(2**63 - 1, (1,), device=device, generator=generator), None
+
+
+def given_seed(name: str, number: Tensor | int | None) -> tuple[Tensor | None, int]:
+    """A seed or an offset as a tensor, or else as the signed number that all draws share."""
+    if number is None:
+        return None, 0
+    if not isinstance(number, Tensor):
+        number = as_integer(name, number)
+        if not -(2**63) <= number < 2**64:
+            raise ValueError(f"{name} must fit in 64 bits, got {number}")
+        return None, number - 2**64 if number >= 2**63 else number
+    if number.dim() != 1 and number.numel() == 1:
+        number = number.view(1)
+    if number.dtype is not torch.int64:
+        if number.is_floating_point():
+            raise TypeError(f"{name} must hold integers, got {number.dtype}")
+        number = number.view(torch.int64) if number.dtype is torch.uint64 else number.long()
+    return number, 0
 
 
 def as_integer(name: str, number: object) -> int:
@@ -51,27 +59,3 @@ def as_integer(name: str, number: object) -> int:
     if not isinstance(number, Integral):
         raise TypeError(f"{name} must be an integer or a tensor, got {number!r}")
     return int(number)
-
-
-def _signed(number: int) -> int:
-    return number - 2**64 if number >= 2**63 else number
-
-
-def _given(name: str, number: Tensor | int, draws: int) -> tuple[Tensor | None, int]:
-    if not isinstance(number, Tensor):
-        number = as_integer(name, number)
-        if not -(2**63) <= number < 2**64:
-            raise ValueError(f"{name} must fit in 64 bits, got {number}")
-        return None, _signed(number)
-    if number.shape != (draws,):
-        if number.numel() != 1:
-            raise ValueError(
-                f"{name} must hold one number, or one for each of the {draws} draws, "
-                f"got shape {list(number.shape)}"
-            )
-        number = number.view(1)
-    if number.dtype is not torch.int64:
-        if number.is_floating_point():
-            raise TypeError(f"{name} must hold integers, got {number.dtype}")
-        number = number.view(torch.int64) if number.dtype is torch.uint64 else number.long()
-    return number.contiguous(), 0

@@ -141,11 +141,10 @@ KERNELGEN_INLINE Cut find_cut(Team& team, const Rule& rule, bool mask) {
   cut.dropped = mask ? -INFINITY : 0;
   if (team.top == team.row.nothing) return cut;
 
-  if (rule.top_p < 1) {
-    const Amount total = team.weigh_tiles(ground(team)), budget = share_of(total, rule.top_p);
-    cut.floor = find_cutoff(team, team.mass, budget, (total - budget) / 8, 0);
-  } else {
-    cut.floor = top_k_cutoff(team, rule.top_k);
+  cut.floor = top_k_cutoff(team, rule.top_k);
+  if (rule.top_p < 1) {  // Top-p takes its share of what top-k kept.
+    const Amount total = team.weigh_tiles(cut.floor), budget = share_of(total, rule.top_p);
+    cut.floor = maximum(cut.floor, find_cutoff(team, team.mass, budget, (total - budget) / 8, 0));
   }
   if (mask) return cut;
   const Amount kept = team.is_listed ? team.mass_in_list(cut.floor) : team.weigh_tiles(cut.floor);

@@ -7,15 +7,18 @@ from inspect import signature
 
 from torch import Tensor, nn
 
-from kernelgen.delta_rule.functions import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from kernelgen.delta_rule.options import Result
+from kernelgen.delta_rule.functions import (
+    OutputAndState,
+    chunk_gated_delta_rule,
+    fused_recurrent_gated_delta_rule,
+)
 
 
-def _for_transformers(function: Callable[..., Result]) -> Callable[..., Result]:
+def _for_transformers(function: Callable[..., OutputAndState]) -> Callable[..., OutputAndState]:
     """A layer also passes along whatever its model was called with, such as `use_cache`."""
     known = frozenset(signature(function).parameters)
 
-    def call(q: Tensor, k: Tensor, v: Tensor, **options: object) -> Result:
+    def call(q: Tensor, k: Tensor, v: Tensor, **options: object) -> OutputAndState:
         return function(q, k, v, **{name: options[name] for name in options if name in known})
 
     return call

@@ -1,0 +1,54 @@
+"""Gives a kernel a tensor that it can take, by a copy where that cannot change the result."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from kernelgen.runtime.checks import check_any
+
+
+def check_tensor(value: object, name: str, rank: int | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if rank is not None and value.dim() != rank:
+        raise ValueError(f"{name} must be {rank}-D, got shape {list(value.shape)}")
+
+
+def conform(
+    tensor: Tensor,
+    name: str,
+    dtypes: Iterable[torch.dtype],
+    device: torch.device,
+    shape: tuple[int, ...],
+    strided: bool = False,
+    written: bool = False,
+    cast: bool = False,
+) -> Tensor:
+    """Raises for what no copy can mend. With `cast`, other floats become the first of `dtypes`."""
+    check_tensor(tensor, name)
+    dtypes = tuple(dtypes)
+    needs_cast = cast and tensor.dtype not in dtypes and tensor.is_floating_point()
+    accepted = (tensor.dtype,) if needs_cast else dtypes
+    # A write to a copy would be lost, so a written tensor must have the right strides already.
+    check_any(tensor, name, accepted, device, shape, strided or not written)
+    if needs_cast:
+        tensor = tensor.detach().to(dtypes[0])
+    return tensor if strided else tensor.contiguous()
+
+
+def align_rows(tensor: Tensor, alignment: int) -> Tensor:
+    """Copies it unless its last axis is contiguous, and starts at multiples of so many bytes."""
+    *outer, inner = tensor.stride()
+    starts, item_size = tensor.data_ptr(), tensor.itemsize
+    for stride in outer:
+        starts |= stride * item_size
+    if inner == 1 and starts % alignment == 0:
+        return tensor
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def refuse_expanded(tensor: Tensor, name: str) -> None:
+    """For a tensor that a kernel writes to."""
+    if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise ValueError(f"{name} is expanded, so its elements share memory: clone it")
