@@ -1,6 +1,7 @@
 """Two more ways to run GPU kernels on the host: the Hopper kernels, and HIP's Triton kernels."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -8,9 +9,9 @@ import torch
 
 from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.build.unit import digest
-from kernelgen.genscript.backends import CUDA
+from kernelgen.genscript.backends import HIP
 from kernelgen.genscript.faults import FaultCodes
-from kernelgen.genscript.operators.delta_rule import FaultCode, WithHopperKernel
+from kernelgen.genscript.operators.delta_rule import HOPPER, TRITON, FaultCode, WithHopperKernel
 from kernelgen.runtime import loader
 from kernelgen.runtime.devices import RUNTIMES
 from kernelgen.runtime.dispatch import monitor_for
@@ -32,11 +33,11 @@ class HopperToolchain(HostToolchain):
 
 @contextmanager
 def emulated_hopper():
-    """The emulator takes HIP's spelling, so the HIP backend is given CUDA's template."""
-    choose = WithHopperKernel.source_template
+    """The emulator takes HIP's spelling, so the HIP backend is given the Hopper kernels."""
+    on_hip = replace(HOPPER, backends=(HIP,), targets=None)
     with (
         patch.dict(TOOLCHAINS, hip=HopperToolchain()),
-        patch.object(WithHopperKernel, "source_template", lambda variant, _: choose(variant, CUDA)),
+        patch.object(WithHopperKernel, "implementations", (on_hip, TRITON)),
         patch.object(loader, "_load", loader._load.__wrapped__),
         standing_in(EmulatedRuntime(32, ("-O1",))) as device,
     ):

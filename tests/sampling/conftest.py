@@ -22,7 +22,7 @@ def plain_torch():
     """The CPU, without kernels."""
     forget_chosen_kernels()
     with (
-        patch.object(dispatch, "load_best", side_effect=UnsupportedToolchain),
+        patch.object(dispatch, "load", side_effect=UnsupportedToolchain),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")

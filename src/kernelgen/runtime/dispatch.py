@@ -13,7 +13,7 @@ from kernelgen.genscript.faults import FaultCodes
 from kernelgen.genscript.signatures import Call, Signature, SizeOf, TypeOf
 from kernelgen.runtime.faults import FaultMonitor
 from kernelgen.runtime.kernel_cache import KernelCache
-from kernelgen.runtime.loader import Kernel, load_best
+from kernelgen.runtime.loader import Kernel, load, runnable
 from kernelgen.runtime.shapes import Arguments, Shapes, check_ranks, choose_variant
 
 _monitors: dict[type[FaultCodes], FaultMonitor] = {}
@@ -64,15 +64,17 @@ class Dispatcher:
         # A mistake should not have to wait for a compiler.
         shapes.check_limits()
         shapes.conformed()
+        device = shapes.device
         with self._kernels.lock:
             if (key := self._key_of(arguments)) not in self._kernels:
                 try:
-                    bind = getattr(load_best(variant, shapes.device), f"bind_{self.signature.name}")
-                    self._kernels[key] = bind(shapes.device, self._faults)
+                    binding = load(runnable(variant, device), device)
+                    bind = getattr(binding, f"bind_{self.signature.name}")
+                    self._kernels[key] = bind(device, self._faults)
                 except UnsupportedToolchain as error:
                     if self._fallback is None:
                         raise
-                    _warn_once(variant.operator, shapes.device, error)
+                    _warn_once(variant.operator, device, error)
                     self._kernels[key] = partial(_fall_back, self._fallback, shapes.call)
             return self._kernels[key]
 

@@ -9,13 +9,14 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelgen.genscript.faults import FAULT, FaultCodes
-from kernelgen.runtime.devices import synchronize
+from kernelgen.runtime.devices import is_capturing, synchronize
 
 # Gives the words that messages use for a fault's `subject`, such as the name of a table.
 Details = Callable[[int], Mapping[str, object]]
@@ -126,7 +127,7 @@ class FaultMonitor:
         """Make a record ahead of its use, since none can be made while a graph is captured."""
         with self._lock:
             if not any(record.device == device for record in self._leases):
-                self._leases[FaultRecord(device, self._codes, self._details)] = lambda: None
+                self._leases[self._new_record(device)] = lambda: None
 
     def check(self) -> None:
         """Wait, and raise a fault of this thread or of one that has ended.
@@ -146,13 +147,25 @@ class FaultMonitor:
     def _lease(self, device: torch.device) -> FaultRecord:
         lease: Any = vars(self._local).setdefault("lease", _Lease())
         with self._lock:
+            if is_capturing(device):  # Nothing may wait or be made now, so any record will do.
+                for record in self._leases:
+                    if record.device == device:
+                        return record
             free = (each for each, holder in self._leases.items() if holder() is None)
             record = next(
                 (each for each in free if each.device == device and each.is_clear()), None
             )
-            record = record or FaultRecord(device, self._codes, self._details)
+            record = record or self._new_record(device)
             self._leases[record], lease[device] = weakref.ref(lease), record
         return record
+
+    def _new_record(self, device: torch.device) -> FaultRecord:
+        if device.type != "cuda":
+            return FaultRecord(device, self._codes, self._details)
+        # While `torch.compile` warms a CUDA graph up, the calling thread allocates from that
+        # graph's pool, where nothing may outlive the call.
+        with ThreadPoolExecutor(1) as elsewhere:
+            return elsewhere.submit(FaultRecord, device, self._codes, self._details).result()
 
 
 def copy_to_mailbox(fault: Tensor) -> None:

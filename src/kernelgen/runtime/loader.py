@@ -1,10 +1,11 @@
 """Gives the binding of any variant: the installed one, or one rendered into the cache."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,12 +14,14 @@ from kernelgen.build.cache import cached_sources
 from kernelgen.build.stamps import is_stamped
 from kernelgen.genscript.backends import Backend
 from kernelgen.genscript.dtypes import DType
+from kernelgen.genscript.errors import UnsupportedToolchain
 from kernelgen.genscript.output import stale_files
 from kernelgen.genscript.variant import Variant
-from kernelgen.runtime.devices import backend_for
+from kernelgen.runtime.devices import RUNTIMES, backend_for
 from kernelgen.runtime.gate import require
 from kernelgen.runtime.launch import import_file
 
+AnyVariant = TypeVar("AnyVariant", bound=Variant)
 Kernel = Callable[..., Any]
 
 
@@ -40,27 +43,9 @@ def load(variant: Variant, device: torch.device) -> ModuleType:
     return _load(variant, backend_for(device))
 
 
-def load_best(variant: Variant, device: torch.device) -> ModuleType:
-    """Like `load`, but with a portable kernel where the device cannot have the tuned one."""
-    from dataclasses import replace
-
-    from kernelgen.genscript.errors import UnsupportedToolchain
-
-    backend = backend_for(device)
-    if backend.name == "cuda" and variant.source_template(backend).startswith("hopper/"):
-        try:
-            if torch.cuda.get_device_capability(device) == (9, 0):
-                load(variant, device).library.path(device)
-                return load(variant, device)
-        except UnsupportedToolchain:
-            pass
-        variant = replace(variant, portable=True)  # type: ignore[call-arg]
-    return load(variant, device)
-
-
 @cache
 def _load(variant: Variant, backend: Backend) -> ModuleType:
-    binding = f"{backend.name}/{variant.operator}/{variant.name}.py"
+    binding = f"{variant.folder(backend)}/{variant.name}.py"
     # A project ships the build of its own specs as `generated`, beside the file that has them.
     project = variant.spec_file.with_name("generated") if variant.spec_file else None
     shipped = project if project and (project / binding).exists() else GENERATED
@@ -75,6 +60,19 @@ def _load(variant: Variant, backend: Backend) -> ModuleType:
     if shipped is project:
         return import_file(shipped / binding)
     return import_module(f"kernelgen.generated.{binding[:-3].replace('/', '.')}")
+
+
+def runnable(variant: AnyVariant, device: torch.device) -> AnyVariant:
+    """`variant`, or its fallback if it has a tuned implementation that cannot run on `device`."""
+    backend = backend_for(device)
+    implementation = variant.implementation(backend)
+    if implementation.targets is None:
+        return variant
+    if any(map(implementation.serves, RUNTIMES[backend.name].targets(device)[:1])):
+        with suppress(UnsupportedToolchain):  # it is not prebuilt, and there is no compiler
+            load(variant, device).library.path(device)
+            return variant
+    return variant.fallback()
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
