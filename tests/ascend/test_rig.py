@@ -11,9 +11,10 @@ import torch
 from kernelgen.genscript.ascend.pipeline import REPORT_WORDS
 from kernelgen.genscript.backends import ASCEND
 from kernelgen.genscript.dtypes import FP32
+from kernelgen.genscript.faults import FaultCodes
 from kernelgen.genscript.operators.embedding import Lookup
 from kernelgen.genscript.render import TEMPLATES
-from kernelgen.runtime.faults import Fault, FaultMonitor
+from kernelgen.runtime.faults import FaultMonitor
 from kernelgen.runtime.launch import import_file
 from tests.ascend import interpreter, lowering, lowering_stage, simulated
 
@@ -34,6 +35,10 @@ def find_negative(x, reports, count: tl.int64):
             report(reports, 7, 8, 9, at, tl.load(x + at))
     report_skipped(reports, tl.min(tl.arange(2, 6)))
 """
+
+
+class Negative(FaultCodes):
+    FOUND = (7, ValueError, "call {call}, subject {subject}: x[{position}] is {value}")
 
 
 @pytest.fixture(scope="module")
@@ -70,13 +75,14 @@ def test_more_programs_than_cores_raises(kernels):
 
 
 def test_first_fault_reaches_the_mailbox_and_stays(kernels):
-    monitor = FaultMonitor(torch.device("cpu"))
+    record = FaultMonitor(Negative).record(torch.device("cpu"))
     for values, is_set in (([1, 2, 3], False), ([0, 0, 0, 0, -5, 0, -6, -7], True), ([-1], True)):
-        with kernels.reporting(monitor.tensor) as reports:
+        with kernels.reporting(record.tensor) as reports:
             kernels.find_negative[(3,)](torch.tensor(values), reports, len(values))
-        assert bool(monitor.mailbox.value) == is_set
-    assert monitor.take() == Fault(7, 8, 9, 4, -5)
-    assert monitor.skipped == 18
+        assert bool(record.mailbox) == is_set
+    with pytest.raises(ValueError, match=r"call 8, subject 9: x\[4\] is -5"):
+        record.poll()
+    assert record.skipped == 18
 
 
 @pytest.mark.parametrize("chip", lowering.CHIPS)

@@ -10,7 +10,7 @@ from torch.nn.functional import softplus
 from kernelgen.genscript.operators.delta_rule import BACKWARD, LOWEST_GATE
 from kernelgen.runtime.functions import Function
 
-_backward = Function(BACKWARD)
+_backward = Function(BACKWARD).call
 
 
 def gradients(

@@ -18,8 +18,8 @@ from kernelgen.runtime.functions import Function
 
 OutputAndState = tuple[Tensor, Tensor | None]
 
-_rule: Callable[..., OutputAndState] = Function(RULE, backward=gradients)
-_update: Callable[..., Tensor] = Function(UPDATE)
+_rule: Callable[..., OutputAndState] = Function(RULE, backward=gradients).call
+_update: Callable[..., Tensor] = Function(UPDATE).call
 
 
 def check() -> None:

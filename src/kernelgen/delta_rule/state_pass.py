@@ -49,7 +49,7 @@ def chunk_gated_delta_rule_fwd_h(
     for name, offsets in ("cu_seqlens", cu_seqlens), ("cu_seqlens_cpu", cu_seqlens_cpu):
         if offsets is not None:
             check_tensor(offsets, name, rank=1)
-    if wants_gradient(k, w, u, g, initial_state):
+    if wants_gradient((k, w, u, g, initial_state)):
         raise RuntimeError("the state pass has no gradient: call it under torch.no_grad()")
     h, *rest = _state_pass(
         k=k,
@@ -99,23 +99,21 @@ def _state_pass(
     elif chunks is None:
         offsets = cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu
         chunks = count_chunks(offsets, k.shape[1], chunk_size)
-    results = _kernels.run(
-        {
-            "k": k,
-            "w": w,
-            "u": u,
-            "g": g,
-            "initial_state": initial_state,
-            "cu_seqlens": cu_seqlens,
-            "chunk_ends": chunk_ends(cu_seqlens, chunk_size),
-            "chunks": chunks,
-            "chunk_size": chunk_size,
-            "to_log2": to_log2,
-            "v_first": v_first,
-            "portable": k.is_cuda and _suits_triton(k, u, cu_seqlens),
-            "keep_values": keep_values,
-            "keep_state": keep_state,
-        }
+    results = _kernels.call(
+        k=k,
+        w=w,
+        u=u,
+        g=g,
+        initial_state=initial_state,
+        cu_seqlens=cu_seqlens,
+        chunk_ends=chunk_ends(cu_seqlens, chunk_size),
+        chunks=chunks,
+        chunk_size=chunk_size,
+        to_log2=to_log2,
+        v_first=v_first,
+        portable=k.is_cuda and _suits_triton(k, u, cu_seqlens),
+        keep_values=keep_values,
+        keep_state=keep_state,
     )
     return [each for each in results if each is not None]
 

@@ -145,16 +145,16 @@ class FaultMonitor:
         return sum(record.skipped for record in list(self._leases))
 
     def _lease(self, device: torch.device) -> FaultRecord:
-        lease: Any = vars(self._local).setdefault("lease", _Lease())
         with self._lock:
-            if is_capturing(device):  # Nothing may wait or be made now, so any record will do.
-                for record in self._leases:
-                    if record.device == device:
-                        return record
-            free = (each for each, holder in self._leases.items() if holder() is None)
-            record = next(
-                (each for each in free if each.device == device and each.is_clear()), None
-            )
+            here = [each for each in self._leases if each.device == device]
+            free = [each for each in here if self._leases[each]() is None]
+            # During a capture nothing may wait or be allocated, so the graph may have to share one.
+            if here and is_capturing(device):
+                free = [each for each in free if not each.calls]
+                if not free:
+                    return here[0]
+            lease: Any = vars(self._local).setdefault("lease", _Lease())
+            record = next((each for each in free if each.is_clear()), None)
             record = record or self._new_record(device)
             self._leases[record], lease[device] = weakref.ref(lease), record
         return record

@@ -1,18 +1,16 @@
 """Makes a signature into a torch function: eager, traced and, given a backward, differentiable."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.compiler import is_compiling
 
 from kernelgen.genscript.signatures import Signature
-from kernelgen.runtime.dispatch import Dispatcher
+from kernelgen.runtime.dispatch import Dispatcher, Values, getter
 from kernelgen.runtime.operators import define_differentiable_operator, define_operator
-from kernelgen.runtime.shapes import check_ranks
-from kernelgen.torch_compat.autograd import any_requires_grad
+from kernelgen.runtime.shapes import Arguments
 from kernelgen.torch_compat.tracing import is_tracing
 
 # Takes `wanted`, the names of the inputs that need a gradient, then by name the call's arguments
@@ -21,7 +19,7 @@ Backward = Callable[..., Mapping[str, Tensor | None]]
 
 
 class Function(Dispatcher):
-    """Call it with every parameter of the signature, by name.
+    """One function over every variant and backend. It registers the operator `kernelgen::<name>`.
 
     Without `backward` its results have no gradient, and if it writes to an input it refuses a call
     that would need one. With `backward` it saves only its inputs.
@@ -34,62 +32,31 @@ class Function(Dispatcher):
         fallback: Callable[..., None] | None = None,
     ) -> None:
         super().__init__(signature, fallback)
-        self._backward, self._names = backward, signature.parameters
+        example, self._backward = signature.example, backward
+        self._tensors = tuple(tensor.name for tensor in example.inputs)
+        self._tensors_in = getter(self._tensors)
+        self._minds_gradients = bool(backward or example.written)
         self._flags = tuple(result.flag for result in signature.results)
-        self._tensors = tuple(tensor.name for tensor in signature.example.inputs)
-        self._minds_gradients = bool(backward or signature.example.written)
-        schema, name = signature.example.schema, signature.name
-        self._operator = define_operator(name, schema, self._run_operator, self._fake_operator)
+        self._gives_list = len(self._flags) > 1
+        forms = (example.schema, self._run_operator, self._fake_operator)
+        self._operator = define_operator(signature.name, *forms)
         if backward:
             # Autograd registration adds overhead to each call, so inference has its own operator.
-            self._trained = define_differentiable_operator(
-                f"{name}_trained",
-                schema,
-                self._run_operator,
-                self._fake_operator,
-                self.save_inputs,
-                self._operator_gradients,
+            self._trained_operator = define_differentiable_operator(
+                f"{signature.name}_trained", *forms, self.save_inputs, self._operator_gradients
             )
 
-    def __call__(self, **arguments: Any) -> Any:
+    def call(self, **arguments: Any) -> Any:
         if is_tracing():
             return self._trace(arguments)
-        is_recorded = self._minds_gradients and torch.is_grad_enabled()
-        if not (is_recorded and any_requires_grad(*arguments.values())):
-            return self.run(arguments)
-        self._require_backward()
-        apply: Any = _Differentiated.apply
-        return apply(self, *[arguments[name] for name in self._names])
-
-    def _require_backward(self) -> None:
-        if self._backward is None:
-            raise RuntimeError("an update in place has no gradient: call it under torch.no_grad()")
-
-    def _trace(self, arguments: dict[str, Any]) -> Any:
-        values, operator = [arguments[name] for name in self._names], self._operator
-        if not all(isinstance(arguments[name], Tensor | None) for name in self._tensors):
-            check_ranks(self.signature, arguments)  # The dispatcher's own error is obscure.
-        if self._minds_gradients and wants_gradient(*values):
+        if self._minds_gradients and wants_gradient(self._tensors_in(arguments)):
             self._require_backward()
-            operator = self._trained
-        results = operator(*values)
-        return results if len(self._flags) == 1 else self._with_absent(results, arguments)
+            apply: Any = _Recorded.apply
+            return apply(self, *self.in_order(arguments))
+        return self.run(self.in_order(arguments))
 
-    def _with_absent(self, present: Sequence[Any], arguments: Mapping[str, Any]) -> tuple[Any, ...]:
-        """An operator lists only the results that were asked for. The others become None."""
-        remaining = list(present)
-        return tuple([remaining.pop(0) if not x or arguments[x] else None for x in self._flags])
-
-    def _run_operator(self, *values: object) -> object:
-        results = self.run(dict(zip(self._names, values, strict=True)))
-        return results if len(self._flags) == 1 else [x for x in results if x is not None]
-
-    def _fake_operator(self, *values: object) -> object:
-        results = self.fake(dict(zip(self._names, values, strict=True)))
-        return results[0] if len(self._flags) == 1 else results
-
-    def save_inputs(self, ctx: Any, inputs: Sequence[object], output: object = None) -> None:
-        ctx.settings = dict(zip(self._names, inputs, strict=True))
+    def save_inputs(self, ctx: Any, inputs: Values, output: object = None) -> None:
+        ctx.settings = self.by_name(inputs)
         ctx.save_for_backward(*[ctx.settings.pop(name) for name in self._tensors])
 
     def gradients(
@@ -100,28 +67,53 @@ class Function(Dispatcher):
         tensors = dict(zip(self._tensors, ctx.saved_tensors, strict=True))
         if not is_tracing():
             _keep_for_this_stream([each for each in tensors.values() if each is not None])
-        wanted = {name for name, is_needed in zip(self._names, needs, strict=True) if is_needed}
-        names = [f"d_{result.name}" for result in self.signature.results]
-        d_results = dict(zip(names, incoming, strict=True))
+        wanted = {name for name, is_needed in self.by_name(needs).items() if is_needed}
+        results = zip(self.signature.results, incoming, strict=True)
+        d_results = {f"d_{result.name}": gradient for result, gradient in results}
         found = self._backward(wanted, **tensors, **ctx.settings, **d_results)
-        return [found[name] if name in wanted else None for name in self._names]
+        return [found[name] if name in wanted else None for name in self.signature.parameters]
+
+    def _require_backward(self) -> None:
+        if self._backward is None:
+            raise RuntimeError("an update in place has no gradient: call it under torch.no_grad()")
+
+    def _trace(self, arguments: Arguments) -> Any:
+        operator = self._operator
+        if self._minds_gradients and wants_gradient(arguments.values()):
+            self._require_backward()
+            operator = self._trained_operator
+        results = operator(**arguments)
+        return self._with_absent(results, arguments) if self._gives_list else results
+
+    def _with_absent(self, present: Sequence[Any], arguments: Arguments) -> tuple[Any, ...]:
+        """An operator lists only the results that were asked for. The others become None."""
+        rest = list(present)
+        results = [rest.pop(0) if not flag or arguments[flag] else None for flag in self._flags]
+        return tuple(results)
+
+    def _run_operator(self, *values: object) -> object:
+        results = self.run(values)
+        return [each for each in results if each is not None] if self._gives_list else results
+
+    def _fake_operator(self, *values: object) -> object:
+        results = self.fake(self.by_name(values))
+        return results if self._gives_list else results[0]
 
     def _operator_gradients(self, ctx: Any, incoming: Any) -> Any:
-        incoming = [incoming] if len(self._flags) == 1 else incoming
-
         @once_differentiable
         def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
             return tuple(self.gradients(ctx, ctx.needs_input_grad, incoming))
 
-        return backward(ctx, *self._with_absent(incoming, ctx.settings))
+        listed = incoming if self._gives_list else [incoming]
+        return backward(ctx, *self._with_absent(listed, ctx.settings))
 
 
-class _Differentiated(torch.autograd.Function):
-    """An eager call of a `Function`, which comes before its arguments."""
+class _Recorded(torch.autograd.Function):
+    """An eager call that needs a gradient. The `Function` comes before its arguments."""
 
     @staticmethod
     def forward(ctx: Any, function: Function, *values: object) -> Any:
-        results = function.run(dict(zip(function.signature.parameters, values, strict=True)))
+        results = function.run(values)
         ctx.function = function
         function.save_inputs(ctx, values)
         ctx.set_materialize_grads(False)
@@ -133,11 +125,13 @@ class _Differentiated(torch.autograd.Function):
         return None, *ctx.function.gradients(ctx, ctx.needs_input_grad[1:], incoming)
 
 
-def wants_gradient(*values: object) -> bool:
-    if is_compiling():  # Dynamo cannot follow the quicker way.
-        tracked = [each.requires_grad for each in values if isinstance(each, Tensor)]
-        return torch.is_grad_enabled() and any(tracked)
-    return torch.is_grad_enabled() and any_requires_grad(*values)
+def wants_gradient(tensors: Iterable[object]) -> bool:
+    """Whether autograd would record a call of these. What is no tensor is left to the checks."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and getattr(tensor, "requires_grad", False):
+                return True
+    return False
 
 
 def _keep_for_this_stream(saved: Sequence[Tensor]) -> None:

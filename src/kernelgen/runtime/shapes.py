@@ -59,14 +59,12 @@ class Shapes:
         for name, expression in call.sizes.items():
             self.values[name] = self._evaluate(expression)
 
-    def check_limits(self) -> None:
-        for limit in self.call.entry.limits:
-            if not self._evaluate(limit.condition):
-                raise ValueError(self._evaluate(f'f"{limit.message}"'))
-
-    def conformed(self) -> dict[str, Any]:
+    def checked_inputs(self) -> dict[str, Any]:
         """The entry's inputs and scalars, checked and converted as for its kernel."""
         call = self.call
+        for limit in call.entry.limits:
+            if not self._evaluate(limit.condition):
+                raise ValueError(self._evaluate(f'f"{limit.message}"'))
         values = {
             x.name: self.values[x.name] for x in call.entry.arguments if x.name in self.values
         }

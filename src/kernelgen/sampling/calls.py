@@ -19,9 +19,9 @@ Threshold: TypeAlias = Tensor | float | None
 _NUMBERS = (float, int, Real)  # `Real` covers NumPy's numbers, but is slow to ask.
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
-_draw = Function(DRAW, fallback=fallback.draw)
-_filter = Function(FILTER, fallback=fallback.filter_rows)
-_filter_to_fp32 = Function(FILTER_TO_FP32, fallback=fallback.filter_rows)
+_draw = Function(DRAW, fallback=fallback.draw).call
+_filter = Function(FILTER, fallback=fallback.filter_rows).call
+_filter_to_fp32 = Function(FILTER_TO_FP32, fallback=fallback.filter_rows).call
 
 
 def draw(
@@ -42,15 +42,16 @@ def draw(
     """`name` is "logits" or "probs": what the values are, and what errors call them."""
     call = _rows(name, values, temperature, top_k, top_p)
     call["min_p"], call["shared_min_p"] = _real("min_p", min_p, values, 0.0, 1.0)
-    if check_nan and values.isnan().any():
-        raise ValueError(f"{name} contains NaN")
     if seed is None:
         if offset is not None:
             raise ValueError("offset needs a seed: without one, the generator keeps the offset")
         seed, offset = fresh_seed(generator, values.device)
     call["seed"], call["shared_seed"] = given_seed("seed", seed)
     call["offset"], call["shared_offset"] = given_seed("offset", offset)
-    tokens, valid = _draw(**call, joint=joint, indices=indices, return_valid=bool(return_valid))
+    call["joint"], call["indices"], call["return_valid"] = joint, indices, bool(return_valid)
+    tokens, valid = _draw(**call)
+    if check_nan and values.isnan().any():  # This allocates, so it follows the check of limits.
+        raise ValueError(f"{name} contains NaN")
     return (tokens, valid) if return_valid else tokens
 
 
@@ -79,8 +80,8 @@ def _rows(
     name: str, values: Tensor, temperature: Threshold, top_k: Threshold, top_p: Threshold
 ) -> dict[str, Any]:
     """The arguments that drawing and filtering have in common."""
-    check_tensor(values, name, rank=2)
-    if not values.is_floating_point():
+    if not (isinstance(values, Tensor) and values.dim() == 2 and values.is_floating_point()):
+        check_tensor(values, name, rank=2)
         raise TypeError(f"{name} must hold floating-point numbers, got {values.dtype}")
     call: dict[str, Any] = {"values": values, "logits": name == "logits"}
     call["temperature"], call["shared_temperature"] = _real(
