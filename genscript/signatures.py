@@ -148,7 +148,7 @@ class Call:
 
     @property
     def absent(self) -> list[Tensor]:
-        present = {each.name for each in (*self.inputs, *self.results, FAULT_ARGUMENT)}
+        present = {each.name for each in (*self.inputs, *self.results.values(), FAULT_ARGUMENT)}
         return [tensor for tensor in self.entry.tensors if tensor.name not in present]
 
     @cached_property

@@ -3,6 +3,7 @@ import torch
 
 from kernelgen import delta_rule
 from kernelgen.delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from kernelgen.runtime import kernel_cache
 from tests.delta_rule.oracle import assert_follows_the_rule, make_inputs
 from tests.delta_rule.test_forward import BF16, BOTH_FORMS
 
@@ -27,6 +28,7 @@ def zeros(*shape, dtype=torch.float32):
 
 
 @BOTH_FORMS
+@pytest.mark.parametrize("is_bound", [False, True], ids=["first_call", "later_call"])
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -54,7 +56,11 @@ def zeros(*shape, dtype=torch.float32):
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
-def test_a_bad_argument_is_named(rule, change, error, message):
+def test_a_bad_argument_is_named(rule, is_bound, change, error, message):
+    """The spec checks a variant's first call, and its rendered binding checks the later ones."""
+    kernel_cache.clear()
+    if is_bound:
+        rule(**make_inputs("cpu", [2, 3]))
     with pytest.raises(error, match=message):
         rule(**make_inputs("cpu", [2, 3]) | change)
 

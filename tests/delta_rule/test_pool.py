@@ -43,7 +43,7 @@ def test_without_indices_each_sequence_has_its_own_slot(device):
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_each_step_of_a_decoding_loop_reads_its_own_tensors(device, in_place):
-    """Calls after the first take a shortcut, unless the layout changes, as in the last."""
+    """The kernel is bound by the first call, and the last has another layout."""
     steps = [step_inputs(device, [1, 1])[0] for _ in range(4)]
     steps[3]["v"] = slice_from_nan(steps[3]["v"], 1)
     state = step_inputs(device, [1, 1])[1]

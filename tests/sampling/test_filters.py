@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgen import sampling
+from kernelgen.sampling.calls import filter_rows
 from tests.sampling.oracle import SHAPES, clear_of_rounding, filtered, logits_of, probabilities
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -47,6 +48,18 @@ def test_top_k_keeps_exactly_the_k_largest_and_their_ties(device, shape):
 def test_top_p_keeps_exactly_the_head_of_the_row(device, shape):
     ps = [0.01, 0.5, 0.9, 0.99]
     check_top_p(torch.stack([logits_of(shape, 5003) for _ in ps]).softmax(1), ps, device)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_filter_kernel_applies_top_p_to_what_top_k_kept(device, shape):
+    """No public function passes both, but the binding takes them."""
+    ks = [2, 200, 4500]
+    probs = torch.stack([logits_of(shape, 5003) for _ in ks]).softmax(1)
+    rows = list(zip(probs, ks, strict=True))
+    ps = [clear_of_rounding(filtered(row, top_k=k), 0.7) for row, k in rows]
+    top_k, top_p = torch.tensor(ks, device=device), torch.tensor(ps, device=device)
+    actual = filter_rows("probs", probs.to(device), top_k=top_k, top_p=top_p)
+    assert_same_rows(actual, [filtered(row, k, p) for (row, k), p in zip(rows, ps, strict=True)])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -59,6 +59,7 @@ LOGITS = torch.zeros(3, 5)
 def test_errors_name_the_argument(request, name, value, error, fallback):
     if fallback:
         request.getfixturevalue("plain_torch")
+    sampling.sample(LOGITS)  # so that the bound kernel has to find the mistake
     with pytest.raises(error, match=f"^{name} "):
         sampling.sample(**{"logits": LOGITS, name: value})
 
@@ -139,6 +140,7 @@ def test_an_unsupported_rocm_warns_once_and_uses_torch():
 def test_the_fallback_keeps_the_same_sets(plain_torch, shape):
     test_filters.test_top_k_keeps_exactly_the_k_largest_and_their_ties(plain_torch, shape)
     test_filters.test_top_p_keeps_exactly_the_head_of_the_row(plain_torch, shape)
+    test_filters.test_the_filter_kernel_applies_top_p_to_what_top_k_kept(plain_torch, shape)
     settings = {"top_k": 100, "top_p": 0.9, "min_p": 0.01}
     test_draws.check_frequencies(logits_of(shape, 300), settings, 3000, plain_torch)
 

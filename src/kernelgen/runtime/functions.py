@@ -82,7 +82,7 @@ class Function(Dispatcher):
         if self._minds_gradients and wants_gradient(arguments.values()):
             self._require_backward()
             operator = self._trained_operator
-        results = operator(**arguments)
+        results: Any = operator(**arguments)
         return self._with_absent(results, arguments) if self._gives_list else results
 
     def _with_absent(self, present: Sequence[Any], arguments: Arguments) -> tuple[Any, ...]:
