@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import struct
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -139,6 +139,9 @@ class Entry:
     `fixed` names the arguments that callers repeat from call to call. With any, the binding has
     `prepare_<name>`, which takes those and returns a quicker function of the rest. The first
     fixed tensor names the device, so there it is required.
+
+    `derived` names Python expressions over the sizes, for use in shapes and `limits`. The kernel
+    does not receive them.
     """
 
     name: str
@@ -146,7 +149,8 @@ class Entry:
     arguments: tuple[Argument, ...]
     workspace: bool = False
     fixed: tuple[str, ...] = dataclasses.field(default=(), repr=False)  # no part of the spec hash
-    limits: tuple[Limit, ...] = dataclasses.field(default=(), repr=False)
+    limits: tuple[Limit, ...] = ()
+    derived: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         if not self.inputs or self.inputs[0].optional:
@@ -163,7 +167,7 @@ class Entry:
         tensors = [tensor for tensor in self.inputs if tensor.name in self.fixed]
         if not tensors:
             raise SpecError(f"{self.name}: a tensor must be fixed, to name the device")
-        varying = {each.name for each in self.varying_parameters}
+        varying = {each.name for each in self.varying_parameters} | self.derived.keys()
         varying |= {name for name, (tensor, _) in self.sizes.items() if tensor not in tensors}
         for tensor in tensors:
             if used := varying.intersection(re.findall(r"\w+", str(tensor.shape))):
@@ -216,11 +220,11 @@ class Entry:
     @cached_property
     def sizes(self) -> dict[str, tuple[Tensor, int]]:
         """Each named size, with the tensor and axis that define it."""
-        scalars = {scalar.name for scalar in self.scalars}
+        known = {scalar.name for scalar in self.scalars} | self.derived.keys()
         sizes: dict[str, tuple[Tensor, int]] = {}
         for tensor in self.inputs:
             for axis, size in enumerate(tensor.shape):
-                if isinstance(size, str) and size.isidentifier() and size not in scalars:
+                if isinstance(size, str) and size.isidentifier() and size not in known:
                     sizes.setdefault(size, (tensor, axis))
         return sizes
 

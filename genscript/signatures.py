@@ -169,7 +169,7 @@ class Call:
                 sizes[name] = f"0 if {tensor.name} is None else {tensor.name}.shape[{axis}]"
             else:
                 sizes[name] = f"{tensor.name}_shape[{axis}]"
-        return sizes
+        return sizes | dict(self.entry.derived)
 
     @property
     def scalar_defaults(self) -> dict[str, str]:

@@ -25,7 +25,10 @@ from tests.processes import run_python
 CPU = torch.device("cpu")
 NO_FILTERS = {
     **dict.fromkeys(("temperature", "top_k", "top_p")),
-    "logits": True, "shared_temperature": 1.0, "shared_top_k": 0, "shared_top_p": 1.0,
+    "logits": True,
+    "shared_temperature": 1.0,
+    "shared_top_k": 0,
+    "shared_top_p": 1.0,
 }
 
 
@@ -153,7 +156,10 @@ def test_autograd_notices_what_a_binding_writes():
         values=torch.tensor([[0.0, 0.0, 99.0]] * 2),
         tokens=tokens,
         **NO_FILTERS | absent,
-        shared_min_p=0.0, joint=False, shared_seed=0, shared_offset=0,
+        shared_min_p=0.0,
+        joint=False,
+        shared_seed=0,
+        shared_offset=0,
     )
     assert tokens.tolist() == [2, 2]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

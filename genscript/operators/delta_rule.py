@@ -60,22 +60,25 @@ class FaultCode(FaultCodes):
     )
 
 
-SEQUENCES = "offset_count - 1 if offset_count else batch"
 PER_TOKEN = ("batch", "tokens", "heads")
 CU_SEQLENS = Tensor("cu_seqlens", INDICES, ("offset_count",), optional=True)
-_POOL_LIMITS = (
-    Limit(
-        f"state_pool is None or state_indices is not None or slot_count >= ({SEQUENCES})",
-        f"state_pool has {{slot_count}} slots for {{{SEQUENCES}}} sequences",
-    ),
-    Limit(
-        f"state_indices is None or ({SEQUENCES}) <= {MAX_INDICES}",
-        f"state_indices can name up to {MAX_INDICES:,} slots, got {{{SEQUENCES}:,}}",
-    ),
+
+HOPPER = Implementation(
+    "hopper/{operator}/{template}.cu.j2",
+    backends=(CUDA,),
+    targets=("sm_90", "portable"),  # the portable library has code for sm_90 too
+    applies=lambda variant: variant.suits_hopper and not variant.portable,
+    row_alignment=16,
+)
+# One source reaches the matrix units of every accelerator.
+TRITON = Implementation(
+    TRITON_TEMPLATES,
+    backends=tuple(backend for backend in BACKENDS.values() if backend.triton),
+    is_compiled=False,
 )
 
 
-def _limits(values: str = "v") -> tuple[Limit, ...]:
+def _limits(values: str) -> tuple[Limit, ...]:
     """`values` is the name of the tensor that has the value heads."""
     return (
         Limit(f"heads <= {MAX_HEADS}", f"{values} can have up to {MAX_HEADS} heads, got {{heads}}"),
@@ -96,25 +99,22 @@ def _limits(values: str = "v") -> tuple[Limit, ...]:
             f"tokens times heads can be up to {MAX_ROWS:,}, got {{batch * tokens:,}} x {{heads:,}}",
         ),
         Limit(
-            f"({SEQUENCES}) * heads <= {MAX_STATES}",
-            f"sequences times heads can be up to {MAX_STATES:,}, "
-            f"got {{{SEQUENCES}:,}} x {{heads:,}}",
+            f"sequences * heads <= {MAX_STATES}",
+            f"sequences times heads can be up to {MAX_STATES:,}, got {{sequences:,}} x {{heads:,}}",
         ),
     )
 
 
-HOPPER = Implementation(
-    "hopper/{operator}/{template}.cu.j2",
-    backends=(CUDA,),
-    targets=("sm_90", "portable"),  # the portable library has code for sm_90 too
-    applies=lambda variant: variant.suits_hopper and not variant.portable,
-    row_alignment=16,
-)
-# One source reaches the matrix units of every accelerator.
-TRITON = Implementation(
-    TRITON_TEMPLATES,
-    backends=tuple(backend for backend in BACKENDS.values() if backend.triton),
-    is_compiled=False,
+_LIMITS = _limits("v")
+_POOL_LIMITS = (
+    Limit(
+        "state_pool is None or state_indices is not None or slot_count >= sequences",
+        "state_pool has {slot_count} slots for {sequences} sequences",
+    ),
+    Limit(
+        f"state_indices is None or sequences <= {MAX_INDICES}",
+        f"state_indices can name up to {MAX_INDICES:,} slots, got {{sequences:,}}",
+    ),
 )
 
 
@@ -183,15 +183,25 @@ class DeltaRule(Variant):
         """That of the products which invert a chunk's matrix. The inverse has the inputs' type."""
         return triton.bf16_precision if self.dtype is BF16 else triton.fp32_precision
 
+    def _entry(
+        self,
+        doc: str,
+        arguments: tuple[Argument, ...],
+        limits: tuple[Limit, ...] = _LIMITS,
+        **options: Any,
+    ) -> Entry:
+        derived = {"sequences": "offset_count - 1 if offset_count else batch"}
+        return Entry(self.template, doc, arguments, limits=limits, derived=derived, **options)
+
     def _rows(self, name: str, heads: str, size: int) -> Tensor:
         return Tensor(name, self.dtype, ("batch", "tokens", heads, size), strided=True)
 
     def _output(self, name: str, size: int) -> Tensor:
         return Tensor(name, self.dtype, (*PER_TOKEN, size), Access.OUTPUT)
 
-    def _states(self, name: str, access: Access, count: Size = SEQUENCES) -> Tensor:
+    def _states(self, name: str, access: Access, count: Size = "sequences") -> Tensor:
         shape = (count, "heads", *self.state_shape)
-        is_pool = count != SEQUENCES
+        is_pool = count != "sequences"
         return Tensor(name, self.state_dtype, shape, access, optional=True, strided=is_pool)
 
     def _rule_arguments(self, *own: Tensor) -> tuple[Argument, ...]:
@@ -245,8 +255,7 @@ class Chunked(WithHopperKernel):
     @property
     def entries(self) -> tuple[Entry, ...]:
         doc = "Every token's output, computed a chunk of tokens at a time."
-        arguments = self._rule_arguments(*self._results)
-        return (Entry("chunked", doc, arguments, workspace=True, limits=_limits()),)
+        return (self._entry(doc, self._rule_arguments(*self._results), workspace=True),)
 
     @property
     def signatures(self) -> Mapping[Signature, str]:
@@ -268,11 +277,11 @@ class Recurrent(DeltaRule):
         arguments = self._rule_arguments(
             *self._results,
             self._states("state_pool", Access.MUTATE, "slot_count"),
-            Tensor("state_indices", INDICES, (SEQUENCES,), optional=True, doc="into the pool"),
+            Tensor("state_indices", INDICES, ("sequences",), optional=True, doc="into the pool"),
         )
         doc = "Every token's output, computed a token at a time. A pool replaces both states."
         fixed = ("fault", "scale", "beta_limit", "normalize")
-        return (Entry("recurrent", doc, arguments, fixed=fixed, limits=_limits() + _POOL_LIMITS),)
+        return (self._entry(doc, arguments, _LIMITS + _POOL_LIMITS, fixed=fixed),)
 
     @property
     def signatures(self) -> Mapping[Signature, str]:
@@ -302,7 +311,7 @@ class StatePass(WithHopperKernel):
             self._rows("u", "heads", self.value_size),
             Tensor("g", FLOATS, PER_TOKEN, optional=True, strided=True, doc="summed in a chunk"),
             CU_SEQLENS,
-            Tensor("chunk_ends", INT64, (SEQUENCES,), optional=True, doc=chunk_ends),
+            Tensor("chunk_ends", INT64, ("sequences",), optional=True, doc=chunk_ends),
             self._states("initial_state", Access.READ),
             self._states("final_state", Access.MUTATE),
             Tensor("h", self.dtype, ("batch", "chunks", "heads", *self.state_shape), Access.OUTPUT),
@@ -314,7 +323,7 @@ class StatePass(WithHopperKernel):
             Scalar("to_log2", FP32, doc="turns `g` into a logarithm to base 2"),
         )
         doc = "The state at the start of each chunk, and the values that each token writes."
-        return (Entry("state_pass", doc, arguments, limits=_limits("u")),)
+        return (self._entry(doc, arguments, _limits("u")),)
 
     @property
     def signatures(self) -> Mapping[Signature, str]:
@@ -338,7 +347,7 @@ class Backward(WithHopperKernel):
             Tensor("d_beta", FP32, PER_TOKEN, Access.OUTPUT),
         )
         doc = "Gradients for each value head, and of the gates as the rule sees them."
-        return (Entry("backward", doc, arguments, workspace=True, limits=_limits()),)
+        return (self._entry(doc, arguments, workspace=True),)
 
     @property
     def signatures(self) -> Mapping[Signature, str]:
