@@ -1,7 +1,7 @@
 """An operator is a family of variants. On each backend a variant is one source and one binding."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from kernelgen.genscript.backends import BACKENDS, Backend, Target
 from kernelgen.genscript.dtypes import FLOATS, DType
 from kernelgen.genscript.hashing import hash_spec
 from kernelgen.genscript.rules.model import Optimizer
+from kernelgen.genscript.signatures import Signature
 from kernelgen.genscript.versions import Requirement
 
 
@@ -48,6 +49,11 @@ class Variant(ABC):
     @abstractmethod
     def entries(self) -> tuple[Entry, ...]:
         """The functions that the library exports."""
+
+    @property
+    def signatures(self) -> Mapping[Signature, str]:
+        """The functions that this variant serves, each with the name of the entry that it calls."""
+        return {}
 
     @property
     def origin(self) -> str:

@@ -3,6 +3,7 @@ import torch
 
 from kernelgen import delta_rule
 from kernelgen.delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from kernelgen.runtime import kernel_cache
 from tests.delta_rule.oracle import assert_follows_the_rule, make_inputs
 from tests.delta_rule.test_forward import BF16, BOTH_FORMS
 
@@ -27,12 +28,13 @@ def zeros(*shape, dtype=torch.float32):
 
 
 @BOTH_FORMS
+@pytest.mark.parametrize("is_bound", [False, True], ids=["first_call", "later_call"])
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
         ({"v": zeros(1, 5, 3, 40)}, ValueError, "3 heads of v must be a multiple of the 2 of k"),
         ({"v": zeros(1, 5, 4, 257)}, ValueError, "head size of v must be 1 to 256, got 257"),
-        ({"v": zeros(5, 4, 40)}, ValueError, r"k and v must be \[batch, tokens, heads, size\]"),
+        ({"v": zeros(5, 4, 40)}, ValueError, "v must be 4-D"),
         ({"v": zeros(1, 6, 4, 40)}, ValueError, "v must have shape"),
         ({"q": zeros(1, 5, 2, 47)}, ValueError, "q must have shape"),
         ({"q": zeros(1, 5, 2, 48).half()}, TypeError, "q must be torch.float32"),
@@ -43,7 +45,7 @@ def zeros(*shape, dtype=torch.float32):
         ({"cu_seqlens": zeros(3)}, TypeError, "cu_seqlens must be torch.int32 or"),
         ({"cu_seqlens": [0, 2, 5]}, TypeError, "cu_seqlens must be a tensor"),
         ({"cu_seqlens": zeros(1).long()}, ValueError, "cu_seqlens must have 2 or more"),
-        ({"k": zeros(2, 5, 2, 48)}, ValueError, "cu_seqlens needs a batch of 1"),
+        (dict.fromkeys("qk", zeros(2, 5, 2, 48)), ValueError, "cu_seqlens needs a batch of 1"),
         ({"A_log": zeros(4)}, ValueError, "A_log needs use_gate_in_kernel"),
         ({"use_gate_in_kernel": True}, ValueError, "use_gate_in_kernel needs A_log"),
         ({"allow_neg_eigval": True}, ValueError, "allow_neg_eigval needs"),
@@ -54,7 +56,11 @@ def zeros(*shape, dtype=torch.float32):
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
-def test_a_bad_argument_is_named(rule, change, error, message):
+def test_a_bad_argument_is_named(rule, is_bound, change, error, message):
+    """The spec checks a variant's first call, and its rendered binding checks the later ones."""
+    kernel_cache.clear()
+    if is_bound:
+        rule(**make_inputs("cpu", [2, 3]))
     with pytest.raises(error, match=message):
         rule(**make_inputs("cpu", [2, 3]) | change)
 
