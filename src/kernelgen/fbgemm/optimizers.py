@@ -6,9 +6,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from kernelgen import optim
-from kernelgen.optim.fused import FusedOptimizer, from_spec
 from kernelgen.fbgemm import options
-from kernelgen.fbgemm.common import float_type, refuse
+from kernelgen.fbgemm.base import float_type, unsupported
 from kernelgen.fbgemm.enums import (
     CounterWeightDecayMode,
     EmbOptimType,
@@ -16,6 +15,7 @@ from kernelgen.fbgemm.enums import (
     StepMode,
     WeightDecayMode,
 )
+from kernelgen.optim.fused import FusedOptimizer, from_spec
 
 Choice = tuple[type[FusedOptimizer], dict[str, Any]]
 
@@ -89,7 +89,7 @@ def _variant(
 ) -> tuple[str, dict[str, Any]]:
     """The name of the spec, and its fields but for `NUMBERS`."""
     extra = given.extra_optimizer_config or options.UserEnabledConfigDefinition()
-    refuse(use_writeback_bwd_prehook=extra.use_writeback_bwd_prehook)
+    unsupported(use_writeback_bwd_prehook=extra.use_writeback_bwd_prehook)
     if extra.use_rowwise_bias_correction:
         if optimizer is not EmbOptimType.ADAM:
             raise ValueError("use_rowwise_bias_correction needs OptimType.ADAM")
@@ -131,7 +131,7 @@ def _counter(given: options.CounterBasedRegularizationDefinition) -> tuple[str, 
 
 def _cowclip(given: options.CowClipDefinition) -> tuple[str, dict[str, Any]]:
     mode = CounterWeightDecayMode(given.counter_weight_decay_mode)
-    refuse(counter_weight_decay_mode=mode is CounterWeightDecayMode.ADAGRADW)
+    unsupported(counter_weight_decay_mode=mode is CounterWeightDecayMode.ADAGRADW)
     return "CowClipRowwiseAdagrad", {
         "weight_decay_mode": mode.name,
         "counter_halflife": given.counter_halflife,

@@ -1,34 +1,9 @@
-"""Tables that lie back to back, because FBGEMM's users see them as one flat tensor."""
+"""Flat views."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
-
-from kernelgen.embedding.bags import EmbeddingBags
-from kernelgen.tables.layout import Layout
-from kernelgen.tables.table import Table
-
-
-def packed_layout(tables: Sequence[Table], feature_tables: Sequence[int]) -> Layout:
-    """The kernels only need a table to start at a multiple of `alignment`, as each still does."""
-    layout = Layout(tables, feature_tables)
-    for group in layout.groups:
-        group.weight_count = 0
-        for index, place in group.places.items():
-            group.places[index] = replace(place, first_weight=group.weight_count)
-            group.weight_count += place.table.rows * place.table.dim
-    return layout
-
-
-class PackedBags(EmbeddingBags):
-    def reset_parameters(self) -> None:
-        for weights in self.weights:
-            weights.zero_()
-
-    def _dense_layout(self, tables: Sequence[Table]) -> Layout:
-        return packed_layout(tables, self.feature_tables)
 
 
 def flat_view(parts: Sequence[Tensor]) -> Tensor | None:

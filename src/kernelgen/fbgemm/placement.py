@@ -5,10 +5,9 @@ from types import SimpleNamespace
 
 import torch
 
-from kernelgen.tables.table import Table
-from kernelgen.fbgemm.common import PRUNED_ID, float_type, refuse, table_names_from
+from kernelgen.fbgemm.base import PRUNED_ID, float_type, table_names_from, unsupported
 from kernelgen.fbgemm.enums import EmbeddingLocation, SparseType
-from kernelgen.tables.table import HostTable
+from kernelgen.tables.table import HostTable, Table
 
 _ROWS_PER_CACHE_SET = 32
 
@@ -18,14 +17,14 @@ def tables_from(given: SimpleNamespace, device: torch.device) -> list[Table]:
     dtype = float_type("weights_precision", given.weights_precision)
     cached = sum(rows for rows, _, where in specs if where is EmbeddingLocation.MANAGED_CACHING)
     cache_type = SparseType(given.cache_precision or given.weights_precision).as_dtype()
-    refuse(cache_precision=cached and cache_type is not dtype)
+    unsupported(cache_precision=cached and cache_type is not dtype)
     share = given.cache_load_factor
     if given.cache_sets > 0 and cached:
         share = given.cache_sets * _ROWS_PER_CACHE_SET / cached
     tables = []
     names = table_names_from(given.table_names, len(specs))
     for (rows, dim, location), name in zip(specs, names, strict=True):
-        refuse(EmbeddingLocation=location is EmbeddingLocation.MTIA)
+        unsupported(EmbeddingLocation=location is EmbeddingLocation.MTIA)
         shape = (rows or 1, dim, name, dtype, PRUNED_ID)  # a shard may have no rows
         resident = EmbeddingLocation.HOST if device.type in ("cpu", "meta") else None
         if location in (resident, EmbeddingLocation.DEVICE) or given.enforce_hbm:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelgen.fbgemm import checkpoints
+from kernelgen.fbgemm.base import BoundsChecked
+from kernelgen.fbgemm.dense import FlatBags, feature_layout
 from kernelgen.optim.fused import FusedOptimizer
 from kernelgen.tables.table import Table
-from kernelgen.fbgemm import checkpoints
-from kernelgen.fbgemm.common import BoundsChecked
-from kernelgen.fbgemm.dense import FlatBags, feature_layout
 
 _STATE_ORDER = ("momentum1", "momentum2", "prev_iter", "row_counter")
 
@@ -56,7 +56,7 @@ class StoredTables(BoundsChecked):
     @property
     def iter(self) -> Tensor:
         """A writable view of the number of updates so far."""
-        return self._require_optimizer()._trainer.states.clock[:1]
+        return self._require_optimizer().updater.state.clock[:1]
 
     def __getattr__(self, name: str) -> Any:
         """Serves `weights_dev`, `momentum1_host`, `weights_physical_offsets` and their kin."""
@@ -97,7 +97,11 @@ class StoredTables(BoundsChecked):
         return states
 
     def _table_wide_states(self) -> dict[str, list[Tensor]]:
-        states = self.fused._trainer.states.by_table if self.fused else []  # with no flush
+        states = (
+            [*map(self.fused.updater.state.table_wide, range(len(self.embedding_specs)))]
+            if self.fused
+            else []
+        )  # with no flush
         names = [name for name, view in states[0].items() if not view.ndim] if states else []
         return {name: [own[name] for own in states] for name in names}
 
@@ -195,4 +199,4 @@ class StoredTables(BoundsChecked):
     def set_optimizer_step(self, step: int) -> None:
         optimizer = self._require_optimizer()
         optimizer.step_count = step
-        optimizer._trainer.states.swept.zero_()
+        optimizer.updater.state.swept.zero_()

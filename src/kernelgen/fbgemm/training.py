@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from kernelgen.fbgemm import options
+from kernelgen.fbgemm.bags import FlatBags, PackedBags
+from kernelgen.fbgemm.base import Device, device_from, float_type, unsupported
 from kernelgen.fbgemm.batches import scatter_blocks, with_feature_mask
 from kernelgen.fbgemm.caches import CacheControls
-from kernelgen.fbgemm.common import Device, device_from, float_type, refuse
-from kernelgen.fbgemm.dense import FlatBags
 from kernelgen.fbgemm.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -23,7 +23,6 @@ from kernelgen.fbgemm.enums import (
     WeightDecayMode,
 )
 from kernelgen.fbgemm.optimizers import Default, choose
-from kernelgen.fbgemm.packed import PackedBags
 from kernelgen.fbgemm.placement import tables_from
 from kernelgen.tables.table import HostTable
 
@@ -102,7 +101,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CacheControls):
     ) -> None:
         given = SimpleNamespace(**locals())
         nn.Module.__init__(self)  # by name, since a subclass may also derive from FBGEMM's class
-        refuse(
+        unsupported(
             enable_raw_embedding_streaming=enable_raw_embedding_streaming,
             preallocated_host_buffers=preallocated_host_buffers,
             tbe_input_multiplexer_config=tbe_input_multiplexer_config,
@@ -128,12 +127,20 @@ class SplitTableBatchedEmbeddingBagsCodegen(CacheControls):
         bad_ids = self._read_bounds_check_mode(bounds_check_mode)
         self.fused, self._saves_iter, self._shares_counter = None, False, False
         if self.optimizer is EmbOptimType.NONE:
-            refuse(gradient_clipping=gradient_clipping)
+            unsupported(gradient_clipping=gradient_clipping)
             if fields or any(isinstance(table, HostTable) for table in tables):
                 raise ValueError(
                     "OptimType.NONE needs DEVICE tables, and takes no further keywords"
                 )
-            self.bags = FlatBags(tables, features, pooling, device, dtype, bad_ids, sparse=True)
+            self.bags = FlatBags(
+                tables,
+                pooling,
+                device,
+                feature_tables=features,
+                output_dtype=dtype,
+                bad_ids=bad_ids,
+                sparse=True,
+            )
         else:
             kind, settings = choose(given, fields)
             self.bags = PackedBags(
@@ -172,7 +179,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CacheControls):
         if feature_requires_grad is not None and weights is not None:
             features = len(self.feature_table_map)
             weights = with_feature_mask(weights, feature_requires_grad, offsets, features, sizes)
-        look_up = bags.look_up if self.fused is None else bags.forward
+        look_up = bags.forward
         output: Tensor = look_up(indices, offsets, weights, batch_sizes=sizes)
         if self._max_gradient is not None and weights is not None and weights.requires_grad:
             _clip_gradient(output, self._max_gradient)

@@ -119,3 +119,15 @@ def replicated_parameters() -> list[Tensor]:
         return []
     named = wrapper.module.named_parameters()
     return [parameter for name, parameter in named if name not in wrapper.parameters_to_ignore]
+
+
+def holder_of(parameters: dict[str, Any]) -> nn.Module:
+    """A module whose own dict is `parameters`, so that it sees whatever is put there later."""
+    holder = nn.Module()
+    holder._parameters = parameters
+    return holder
+
+
+def submodules_of(module: nn.Module) -> dict[str, Any]:
+    """The module's own dict, which is faster to read than an attribute."""
+    return module._modules

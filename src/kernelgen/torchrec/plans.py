@@ -8,8 +8,8 @@ from torchrec.distributed.embedding_types import EmbeddingComputeKernel as Kerne
 from torchrec.distributed.types import ShardingEnv2D, ShardingStrategy
 from torchrec.modules.embedding_configs import NoEvictionPolicy, data_type_to_dtype
 
-from kernelgen.torchrec.virtual import Shard
 from kernelgen.tables.virtual_table import VirtualTable
+from kernelgen.torchrec.virtual import Shard
 
 DENSE_KERNELS = ("dense", "fused", "fused_uvm", "fused_uvm_caching")
 VIRTUAL_KERNELS = {

@@ -13,11 +13,11 @@ from torch import Tensor
 from torchrec.optim.fused import FusedOptimizer, FusedOptimizerModule
 
 from kernelgen.fbgemm.batches import features_of_ids
+from kernelgen.tables.virtual_table import VirtualTable
 from kernelgen.torchrec.hooks import find
 from kernelgen.torchrec.kernels import FusedTables
 from kernelgen.virtual import state_dicts
 from kernelgen.virtual.slab import IDS
-from kernelgen.tables.virtual_table import VirtualTable
 
 
 @dataclass(frozen=True)

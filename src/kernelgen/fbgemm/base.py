@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernelgen.embedding.hazards import refuse_jit_trace
 from kernelgen.fbgemm.enums import BoundsCheckMode, SparseType
 
 PRUNED_ID = -1
 Device = str | int | torch.device | None
 
 
-def refuse(**is_used: object) -> None:
+def unsupported(**is_used: object) -> None:
     """Raise for the first of these arguments that is true."""
     for name, used in is_used.items():
         if used:
@@ -48,7 +47,6 @@ class BoundsChecked(nn.Module):
     """An adapter over `self.bags`, which skips bad ids or raises as a `BoundsCheckMode` says."""
 
     bags: Any
-    _slow_forward = refuse_jit_trace
 
     def _read_bounds_check_mode(self, mode: Any) -> str:
         """Returns the `bad_ids` of the module."""

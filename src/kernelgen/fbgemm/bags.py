@@ -1,0 +1,165 @@
+"""Modules whose tables lie back to back, because FBGEMM's users see them as one flat tensor."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernelgen.embedding import torch_ops
+from kernelgen.embedding.bags import EmbeddingBags
+from kernelgen.embedding.engine import Engine
+from kernelgen.fbgemm.base import PRUNED_ID
+from kernelgen.runtime.memory import allocate
+from kernelgen.tables.forward import check_tensors
+from kernelgen.tables.options import AnyTable, checked_features
+from kernelgen.tables.storage import Storage
+from kernelgen.tables.store import TableStore
+from kernelgen.tables.table import Table
+from kernelgen.tables.variable_batch import BatchSizes
+from kernelgen.torch_compat.modules import holder_of, parameters_of
+from kernelgen.torch_compat.tracing import is_tracing
+
+
+class PackedBags(EmbeddingBags):
+    """Has a parameter for each table, for a fused optimizer. They start at 0, as FBGEMM's do."""
+
+    table_alignment = 1
+
+    def reset_parameters(self) -> None:
+        for weights in self.weights:
+            weights.zero_()
+
+
+class FlatStore(TableStore):
+    """Its holder has all the tables in one parameter, `weights`, which the kernels read in place."""
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameters_of(self.holder)["weights"]]
+
+    def table_views(self) -> list[Tensor]:
+        places = self.storage.layout.groups[0].places.values()
+        return [place.elements(self.parameters()[0].view(-1)) for place in places]
+
+    def tables_in(self, parameters: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(range(len(self.tables)))
+
+    def as_parameters(self, gradients: list[Tensor]) -> list[Tensor]:
+        """Dense gradients are laid out as the tables are, so they need no copy."""
+        if gradients[0].is_sparse:
+            return [torch.cat(gradients)]
+        return [gradients[0].as_strided(self.storage.flats[0].shape, (1,))]
+
+    def has_changed(self) -> bool:
+        return parameters_of(self.holder)["weights"].data_ptr() != self._address
+
+    def where_parameters_are(self) -> tuple[tuple[AnyTable, ...], torch.device]:
+        (weights,) = self.parameters()
+        return tuple(replace(table, dtype=weights.dtype) for table in self.tables), weights.device
+
+    @torch.inference_mode(False)
+    def place(
+        self, tables: Sequence[AnyTable], device: torch.device, cached: Mapping[int, Tensor]
+    ) -> None:
+        layout, parameters = self._layout(tables, device), parameters_of(self.holder)
+        count = layout.groups[0].weight_count
+        if "weights" not in parameters:
+            parameters["weights"] = nn.Parameter(
+                allocate((count,), tables[0].dtype, device).zero_()
+            )
+        self.storage = Storage(layout, [parameters["weights"].detach().view(count)])
+        self.tables, self._address = tuple(tables), parameters["weights"].data_ptr()
+
+
+class FlatBags(nn.Module):
+    """Like `EmbeddingBags`, with every table in `weights`, which starts at 0.
+
+    That is flat and gets a dense gradient, or if `sparse` has a row for each row.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        pooling: str,
+        device: torch.device,
+        *,
+        feature_tables: Sequence[int],
+        output_dtype: torch.dtype,
+        bad_ids: str = "raise",
+        sparse: bool = False,
+    ) -> None:
+        nn.Module.__init__(self)  # by name, since a subclass may also derive from FBGEMM's class
+        if not tables or ((pooling == "none" or sparse) and len({t.dim for t in tables}) > 1):
+            raise ValueError(
+                "embedding_specs must list tables, of one dim for PoolingMode.NONE or OptimType.NONE"
+            )
+        self.tables = tuple(replace(table, padding_id=PRUNED_ID) for table in tables)
+        self.feature_table_map = list(checked_features(feature_tables, tables, pooling))
+        self._pooling, self._bad_ids = pooling, bad_ids
+        self._output_dtype, self._sparse = output_dtype, sparse
+        self._start_engine(parameters_of(self), device)
+        if sparse:
+            self.weights: nn.Parameter = nn.Parameter(self.weights.data.view(-1, tables[0].dim))
+
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        *,
+        batch_sizes: BatchSizes | None = None,
+    ) -> Tensor:
+        check_tensors(indices, offsets, per_sample_weights)
+        if "weights" not in parameters_of(self):
+            # A parametrization or a wrapper such as FSDP has put a tensor of its own in its place.
+            self.check()
+            self._start_engine({"weights": self.weights}, self.device)
+        elif parameters_of(self.engine.store.holder) is not parameters_of(self):
+            self._start_engine(parameters_of(self), self.device)
+        return (torch_ops.forward if is_tracing() else Engine.forward)(
+            self.engine,
+            indices,
+            offsets,
+            per_sample_weights,
+            batch_sizes,
+            self._output_dtype,
+            self.training,
+            self._sparse,
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights.device
+
+    @property
+    def skipped_ids(self) -> int:
+        return self.engine.forward_pass.faults.skipped
+
+    def check(self) -> None:
+        """Wait for the device, and raise if a kernel found a bad id or offset."""
+        self.engine.forward_pass.faults.check()
+
+    def split_embedding_weights(self) -> list[Tensor]:
+        """A writable [rows, dim] view of each table."""
+        places = self.engine.store.storage.layout.groups[0].places.values()
+        return [place.elements(self.weights.detach().view(-1)) for place in places]
+
+    def _start_engine(self, parameters: dict[str, Any], device: torch.device) -> None:
+        """The holder is not this module, since in a cycle the tables would outlive their user."""
+        store = FlatStore(holder_of(parameters), self.tables, self.feature_table_map, 1)
+        if "weights" in parameters:
+            store.tables, device = store.where_parameters_are()
+        self.engine = Engine(store, self._pooling, self._bad_ids, device)
+        self.engine.allows_stale_rows = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "engine"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_settings" in state:  # it was pickled by 0.2.0
+            (self._pooling, skips), _ = map(vars(self).pop, ("_settings", "_gradients"))
+            self._bad_ids, self._sparse = "skip" if skips else "raise", self.weights.ndim == 2
+            self.tables = tuple(replace(table, padding_id=PRUNED_ID) for table in self.tables)
+        self._start_engine(parameters_of(self), self.device)
