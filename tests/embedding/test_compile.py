@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from kernelgen.genscript.torch_ops.embedding import Lookup, SampleGradient, Sort, Sweep, Update
+from kernelgen.genscript.operators.embedding import Lookup, SampleGradient, Sort, Sweep, Update
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
