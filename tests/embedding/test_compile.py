@@ -242,7 +242,7 @@ def test_opcheck_of_the_generated_operators(hardware, monkeypatch):
             return real(*arguments)
 
         monkeypatch.setattr(binding, f"_{name}_operator", spy)
-        monkeypatch.setattr(binding, "is_compiling", lambda: True)
+        monkeypatch.setattr(binding, "is_tracing", lambda: True)
 
     bags = Model(hardware).bags
     optimizer = optim.EMARowwiseAdagrad(bags, step_ema=1)

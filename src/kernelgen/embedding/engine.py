@@ -18,7 +18,7 @@ from kernelgen.embedding.gradients import GradientKernels
 from kernelgen.embedding.updater import Updater
 from kernelgen.tables.forward import ForwardPass
 from kernelgen.tables.options import AnyTable
-from kernelgen.tables.saved_lookup import ANY_VERSION, SavedLookup
+from kernelgen.tables.saved_lookup import SavedLookup
 from kernelgen.tables.store import TableStore
 from kernelgen.tables.table import HostTable
 from kernelgen.tables.variable_batch import BatchSizes
@@ -41,6 +41,8 @@ class Engine:
         self.forward_pass = ForwardPass(store.tables, pooling, bad_ids)
         self.kernels = GradientKernels(store, self.forward_pass)
         self.updater: Updater | None = None
+        self._placed: list[Tensor] = []  # the parameters that the kernels read
+        self._placements = 0
         is_cached = any(isinstance(table, VirtualTable | HostTable) for table in store.tables)
         self.cache = RowCache(store, self.forward_pass, self.lock) if is_cached else None
         # FBGEMM gives sample weights a gradient from rows that a later update has changed.
@@ -65,6 +67,7 @@ class Engine:
         with self.lock:
             cached = {} if self.cache is None else self.cache.prepare_move(tables, device)
             self.store.place(tables, device, cached)
+            self._placed, self._placements = list(self.store.parameters()), self._placements + 1
             self.forward_pass.faults.reserve(device)
             if self.updater is not None:
                 self.updater.follow()
@@ -183,9 +186,9 @@ class Engine:
 
     def sample_weight_gradient(self, saved: SavedLookup, gradient: Tensor) -> Tensor:
         with self.lock:
-            if saved.version not in (ANY_VERSION, self._version()) and not self.allows_stale_rows:
+            if saved.version != self._version() and not self.allows_stale_rows:
                 raise RuntimeError(
-                    "the tables have been updated since this lookup, and the gradient of its "
+                    "the tables have changed since this lookup, and the gradient of its "
                     "per_sample_weights needs the rows that it read. Run backward before the update"
                 )
             if self.cache is None:
@@ -208,9 +211,11 @@ class Engine:
             parameters.update(own)
 
     def _version(self) -> int:
+        """Changes when the tables are updated or replaced."""
         if self.updater is not None:
-            return self.updater.steps_begun
-        return sum(version_of(each) for each in self.store.parameters() if not each.is_inference())
+            return self._placements << 32 | self.updater.steps_begun
+        versions = (version_of(each) for each in self._placed if not each.is_inference())
+        return self._placements << 32 | sum(versions)
 
     def _refuse_replication(self, replicated: list[Tensor]) -> None:
         if not set(map(id, replicated)).isdisjoint(map(id, self.store.parameters())):

@@ -19,7 +19,7 @@ from kernelgen.embedding.engine import Engine
 from kernelgen.runtime.faults import FaultRecord
 from kernelgen.runtime.operators import composite_operator, define_operator, schema_of
 from kernelgen.tables.forward import output_shape
-from kernelgen.tables.saved_lookup import ANY_VERSION, SavedLookup
+from kernelgen.tables.saved_lookup import SavedLookup
 from kernelgen.tables.variable_batch import BatchSizes, by_feature, flatten
 from kernelgen.torch_compat.tracing import is_exporting, refuse_tracing
 
@@ -130,7 +130,7 @@ def look_up(
     if saved is None:
         return [output]
     numbers = array(
-        "q", (saved.faults.address, saved.call, saved.version if is_own else ANY_VERSION)
+        "q", (saved.faults.address, saved.call, saved.version)
     )
     tensors = (getattr(saved, name) for name in parts.split())
     return [output, torch.frombuffer(numbers, dtype=torch.int64).clone(), *tensors]

@@ -8,7 +8,6 @@ from kernelgen.runtime.faults import FaultRecord
 from kernelgen.tables.layout import Layout
 
 LOW_WORD = 2**32 - 1
-ANY_VERSION = -1  # of weights that were copied, and so cannot change
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
