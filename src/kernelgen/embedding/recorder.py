@@ -45,7 +45,7 @@ class Recorder:
         self.was_stepped = False
         self.on_gradient: Callable[[Batch | None], None] = lambda batch: None
         self.on_discard: Callable[[], None] = lambda: None
-        self._dropped = 0
+        self._round = self._dropped = 0
         self._only: frozenset[int] | None = None
         self._offered: dict[int, list[Batch]] = {}
         # Through autograd, each table's gradient would cost 11 µs. So a lookup's node hangs on
@@ -134,7 +134,7 @@ class Recorder:
         if self.batches and index not in self.seen:
             with self.lock:
                 if own := [batch for batch in self.batches if index in batch.tables]:
-                    self.seen[index] = GradientTensor.of(TableGradient(self.kernels, index, own))
+                    self.seen[index] = GradientTensor.of(TableGradient(self.kernels, index, self._round, own))
         return self.seen.get(index)
 
     def set_gradient(self, index: int, gradient: Tensor | None) -> None:
@@ -168,6 +168,7 @@ class Recorder:
     def clear(self) -> None:
         """After a step."""
         self.batches, self.seen, self.is_hidden = [], {}, False
+        self._round += 1
 
     def discard(self) -> None:
         """Drop every gradient, without a step."""
@@ -196,18 +197,17 @@ class Recorder:
 
     def _own(self, index: int) -> TableGradient:
         if (tensor := self.seen.get(index)) is None:
-            tensor = self.seen[index] = GradientTensor.of(TableGradient(self.kernels, index))
+            tensor = self.seen[index] = GradientTensor.of(TableGradient(self.kernels, index, self._round))
         return tensor.value
 
     def _as_own(self, index: int, gradient: Tensor) -> GradientTensor:
         if isinstance(gradient, GradientTensor):
             value = gradient.value
-            is_pinned = value.summed is None and set(value.batches) <= set(self.batches)
-            is_current = gradient is self.seen.get(index) or is_pinned or not value.is_cached
+            is_current = value.round == self._round or not value.is_cached  # its rows are pinned
             if (value.kernels, value.index) == (self.kernels, index) and is_current:
                 return gradient
             gradient = gradient.to_dense()
-        own = GradientTensor.of(TableGradient(self.kernels, index))
+        own = GradientTensor.of(TableGradient(self.kernels, index, self._round))
         if (gradient.shape, gradient.device) != (own.shape, own.device):
             raise RuntimeError(
                 f"this table's gradient is {list(own.shape)} on {own.device}, got "

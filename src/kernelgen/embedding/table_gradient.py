@@ -13,8 +13,9 @@ from kernelgen.embedding.gradients import GradientKernels
 class TableGradient:
     """Its value is `factor` times the sum of `batches`, plus `summed`. All of it is fp32."""
 
-    def __init__(self, kernels: GradientKernels, index: int, batches: Sequence[Batch] = ()) -> None:
-        self.kernels, self.index = kernels, index
+    def __init__(self, kernels: GradientKernels, index: int, round: int, batches: Sequence[Batch] = ()) -> None:
+        """`round` counts the times that the module's gradients have been stepped or dropped."""
+        self.kernels, self.index, self.round = kernels, index, round
         self.clear()
         self.batches = list(batches)
 
@@ -108,7 +109,7 @@ class TableGradient:
     def refusal(self, purpose: object) -> RuntimeError:
         name = self.kernels.store.tables[self.index].name
         return RuntimeError(
-            f"table {name!r} is cached, so its gradient has no dense form, and cannot take "
+            f"table {name!r} is a host or virtual table, so its gradient has no dense form, and cannot take "
             f"{purpose}. It can be cleared, scaled and clipped"
         )
 
