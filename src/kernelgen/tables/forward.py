@@ -25,10 +25,12 @@ Plan = tuple[list[Tensor], tuple[int, ...], int, int]
 class ForwardPass:
     """Holds a module's options and faults, which stay the same wherever its tables move."""
 
+    max_bags = max_output = MAX_OUTPUT
+
     def __init__(self, tables: Sequence[AnyTable], pooling: str, bad_ids: str) -> None:
         self.pooling, self.bad_ids = pooling, bad_ids
-        details = [{"table": each.name, "rows": getattr(each, "rows", None)} for each in tables]
-        self.faults = FaultMonitor(FaultCode, details.__getitem__)
+        self.details = [{"table": t.name, "rows": getattr(t, "rows", None)} for t in tables]
+        self.faults = FaultMonitor(FaultCode, self.details.__getitem__)
 
     def plan(
         self, layout: Layout, id_count: int, offsets: Tensor, batch_sizes: BatchSizes | None
@@ -52,14 +54,17 @@ class ForwardPass:
             count = batch * layout.output_width
         if self.pooling == "none":
             shape, count = (id_count, layout.feature_widths[0]), id_count * layout.feature_widths[0]
-        if id_count > MAX_IDS or count > MAX_OUTPUT or bags > MAX_OUTPUT:
-            raise too_large(id_count, max(count, bags))
+        if id_count > MAX_IDS or count > self.max_output or bags > self.max_bags:
+            raise self.past_limit(id_count, bags, count)
         if bags == 0 and (id_count or offsets.item()):  # no kernel will see it
             raise ValueError(
                 f"an empty batch has offsets [0] and no ids; got offsets {offsets.tolist()} and "
                 f"{id_count} ids"
             )
         return segments, shape, batch, most_bags
+
+    def past_limit(self, ids: int, bags: int, outputs: int) -> ValueError:
+        return too_large(ids, max(outputs, bags))
 
     def run(
         self,
@@ -78,15 +83,7 @@ class ForwardPass:
         segments, shape, batch, most_bags = self.plan(layout, id_count, offsets, batch_sizes)
         indices, offsets = indices.contiguous(), offsets.contiguous()
         if sample_weights is not None:
-            check(
-                sample_weights,
-                "sample_weights",
-                sample_weights.dtype,
-                layout.device,
-                (id_count,),
-                True,
-            )
-            sample_weights = sample_weights.detach().float().contiguous()
+            sample_weights = as_factors(sample_weights, id_count, layout.device)
         kernels = storage.kernels.get(output_dtype) or self._bind(storage, output_dtype)
         output = storage.new[output_dtype](*shape)
 
@@ -166,6 +163,12 @@ def check_tensors(indices: object, offsets: object, sample_weights: object) -> N
     if not (sample_weights is None or isinstance(sample_weights, Tensor)):
         kind = type(sample_weights).__name__
         raise TypeError(f"per_sample_weights must be a tensor, got {kind}")
+
+
+def as_factors(sample_weights: Tensor, id_count: int, device: torch.device) -> Tensor:
+    """What the kernels take. The shape is checked first, since the conversion may allocate."""
+    check(sample_weights, "sample_weights", sample_weights.dtype, device, (id_count,), True)
+    return sample_weights.detach().float().contiguous()
 
 
 def output_shape(

@@ -5,11 +5,12 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from kernelgen.genscript.arguments import Record
 from kernelgen.genscript.operators.embedding import MAX_KEYS, NO_PADDING, SEGMENT, TABLE
 from kernelgen.tables.table import Table
 
@@ -19,6 +20,9 @@ CACHE_LINE = 32  # in elements
 @dataclass(frozen=True)
 class StoredTable:
     """A table as the kernels see it. For a cached table that is its slab, with a row for each slot."""
+
+    segment: ClassVar[Record] = SEGMENT  # describes one of its features to the lookup kernel
+    spare_elements: ClassVar[int] = 0  # how far a kernel may read past the last row
 
     name: str
     rows: int
@@ -36,6 +40,24 @@ class StoredTable:
         """Tables of one kind share a flat tensor. Slabs change size, so they lie apart."""
         return self.dtype, self.is_slab
 
+    @property
+    def row_stride(self) -> int:
+        """The elements from one row to the next."""
+        return self.dim
+
+    @property
+    def key_count(self) -> int:
+        """The last key stands for the table's absent ids."""
+        return self.rows + 1
+
+    @property
+    def fields(self) -> dict[str, int]:
+        padding_id = NO_PADDING if self.padding_id is None else self.padding_id
+        return {"rows": self.rows, "width": self.dim, "padding_id": padding_id}
+
+    def has_strides_of(self, tensor: Tensor) -> bool:
+        return tensor.is_contiguous()
+
 
 @dataclass(frozen=True)
 class Place:
@@ -48,8 +70,8 @@ class Place:
     first_row: int
 
     def elements(self, flat: Tensor) -> Tensor:
-        rows, dim = self.table.rows, self.table.dim
-        return flat[self.first_weight : self.first_weight + rows * dim].view(rows, dim)
+        rows, stride = self.table.rows, self.table.row_stride
+        return flat[self.first_weight : self.first_weight + rows * stride].view(rows, stride)
 
     def rows(self, flat: Tensor) -> Tensor:
         return flat[self.first_row : self.first_row + self.table.rows]
@@ -57,13 +79,10 @@ class Place:
     @property
     def fields(self) -> dict[str, int]:
         """What the kernels' records say of a table."""
-        padding_id = self.table.padding_id
         return {
+            **self.table.fields,
             "index": self.index,
             "table": self.index,
-            "rows": self.table.rows,
-            "width": self.table.dim,
-            "padding_id": NO_PADDING if padding_id is None else padding_id,
             "first_key": self.first_key,
             "first_weight": self.first_weight,
             "first_row": self.first_row,
@@ -86,8 +105,9 @@ class Group:
             first_key = first_keys[index]
             self.weight_count += -self.weight_count % table_alignment
             self.places[index] = Place(index, table, first_key, self.weight_count, self.row_count)
-            self.weight_count += table.rows * table.dim
+            self.weight_count += table.rows * table.row_stride
             self.row_count += table.rows
+        self.weight_count += first.spare_elements
 
     def flat_behind(self, tensors: Sequence[Tensor]) -> Tensor | None:
         """The flat tensor of which these, one for each table of the module, are already views."""
@@ -100,7 +120,9 @@ class Group:
             tensor = tensors[index]
             is_placed = tensor.data_ptr() == first.data_ptr() + place.first_weight * size
             is_placed &= tensor.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
-            if not (is_placed and tensor.is_contiguous() and tensor.dtype == self.dtype):
+            if not (
+                is_placed and place.table.has_strides_of(tensor) and tensor.dtype == self.dtype
+            ):
                 return None
         return first.as_strided((self.weight_count,), (1,))
 
@@ -122,8 +144,7 @@ class Layout:
     ) -> None:
         self.tables, self.feature_tables = tuple(tables), tuple(feature_tables)
         self.device, self.table_alignment = device, table_alignment
-        # Each table's last key stands for its absent ids.
-        self.first_keys = first_keys = [0, *accumulate(table.rows + 1 for table in tables)]
+        self.first_keys = first_keys = [0, *accumulate(table.key_count for table in tables)]
         if (last_key := first_keys[-1] - 1) > MAX_KEYS:
             raise ValueError(
                 f"a module holds at most {MAX_KEYS + 1 - len(tables):,} rows in {len(tables):,} "
@@ -205,7 +226,7 @@ class Layout:
     def segment_rows(self, group: Group) -> list[list[int]]:
         columns = [0, *accumulate(self.feature_widths)]
         return [
-            SEGMENT.row(
+            self.tables[index].segment.row(
                 **group.places[index].fields,
                 first_bag=feature,
                 bag_count=1,

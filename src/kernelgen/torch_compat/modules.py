@@ -79,7 +79,15 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-class _WatchedParameters(dict[str, Any]):
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def submodules_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+class _WatchedTensors(dict[str, Any]):
     on_change: Callable[[], None]
 
     def __setitem__(self, name: str, parameter: Any) -> None:
@@ -96,10 +104,16 @@ class _WatchedParameters(dict[str, Any]):
 
 def watch_parameters(module: nn.Module, on_change: Callable[[], None]) -> None:
     """Report each replaced parameter. torch's hook misses `functional_call` and most libraries."""
-    if not isinstance(module._parameters, _WatchedParameters):
-        watched = _WatchedParameters(module._parameters)
+    if not isinstance(module._parameters, _WatchedTensors):
+        watched = _WatchedTensors(module._parameters)
         watched.on_change = on_change
         module._parameters = watched
+
+
+def watch_buffers(module: nn.Module, on_change: Callable[[], None]) -> None:
+    watched = _WatchedTensors(module._buffers)
+    watched.on_change = on_change
+    module._buffers = watched
 
 
 def pickle_alone(parameter: nn.Parameter) -> None:
