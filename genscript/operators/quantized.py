@@ -58,7 +58,7 @@ class QuantizedLookup(Variant):
             Scalar("count_padding", BOOL, doc="in a mean, as a pruned id always is"),
             Scalar("skip_bad_ids", BOOL),
         )
-        varying = ("indices", "offsets", "sample_weights", "output", "fault", "batch")
+        varying = ("indices", "offsets", "sample_weights", "output", "batch")
         fixed = tuple(each.name for each in arguments if each.name not in varying)
         return (Entry("lookup", "Decode each bag's rows into `output`.", arguments, fixed=fixed),)
 

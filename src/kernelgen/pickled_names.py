@@ -10,6 +10,11 @@ from typing import Any
 _MOVED = {
     "embedding.fused": {"_rebuild": "optim.fused:rebuild"},
     "embedding.table": {"Table": "tables.table:Table"},
+    "quantized.lookup": {
+        "Options": "quantized.engine:Options",
+        "Place": "quantized.old_pickles:Place",
+        "Storage": "quantized.old_pickles:Storage",
+    },
     "virtual.eviction": {"Eviction": "tables.eviction:Eviction"},
     "virtual.module": {"Copied": "embedding.bags:CopiedRows"},
     "virtual.table": {

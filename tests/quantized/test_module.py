@@ -106,7 +106,7 @@ def test_a_checkpoint_loads_under_any_alignment(served):
 
 
 def test_a_checkpoint_of_other_tables_is_refused(served):
-    with pytest.raises(RuntimeError, match=r"Missing.*user\.int8"):
+    with pytest.raises(RuntimeError, match=r"user\.int8 is missing"):
         QuantizedEmbeddingBags(served.tables, "int8").load_state_dict(served.state_dict())
     with pytest.raises(RuntimeError, match=r"item\.int8 must be \[30, 36\] bytes"):
         QuantizedEmbeddingBags(TABLES, served.formats).load_state_dict(served.state_dict())

@@ -1,18 +1,22 @@
 """The quantized embedding module."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.quantized import MAX_STORED_ROWS
 from kernelgen.genscript.row_formats import Plain, RowFormat, parse_format
+from kernelgen.quantized import torch_ops
 from kernelgen.quantized.encoding import decode
-from kernelgen.quantized.lookup import Lookups, Options, Storage, lay_out
+from kernelgen.quantized.engine import Engine, Options
+from kernelgen.quantized.layout import check_remapping, check_rows
+from kernelgen.quantized.old_pickles import upgraded
 from kernelgen.runtime.checks import choice, float_type, integer
+from kernelgen.runtime.interrupts import uninterrupted
+from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names
 from kernelgen.tables.forward import check_tensors
 from kernelgen.tables.options import (
     AnyTable,
@@ -22,12 +26,17 @@ from kernelgen.tables.options import (
     named_tables,
 )
 from kernelgen.tables.table import HostTable, Table
+from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks
+from kernelgen.torch_compat.storage import with_own_storage
+from kernelgen.torch_compat.tracing import is_tracing
 
 Format = str | RowFormat
 Formats = Format | Sequence[Format] | Mapping[Any, Format]
 
+_HOLDERS = ("weight.", "remapping.")
 
-class QuantizedEmbeddingBags(nn.Module):
+
+class QuantizedEmbeddingBags(StoringModule):
     """Many tables of quantized rows, looked up together. Rows start at zero, and are not trained.
 
     Args:
@@ -58,75 +67,75 @@ class QuantizedEmbeddingBags(nn.Module):
     ) -> None:
         super().__init__()
         self.tables = tuple(map(dense_table, named_tables(tables, AnyTable)))
-        self._names = [str(table.name) for table in self.tables]
+        self._indices = indices_by_name(self.tables)
         self.formats = self._formats_from(formats)
-        float_type("output_dtype", output_dtype)
         pooling = choice("pooling", pooling, ("sum", "mean", "none"))
         self.options = Options(
             checked_features(feature_tables, self.tables, pooling),
             pooling,
-            output_dtype,
+            float_type("output_dtype", output_dtype),
             choice("bad_ids", bad_ids, ("raise", "skip")) == "skip",
             count_padding,
         )
-        for table in self.tables:
+        if row_alignment is not None:
+            row_alignment = integer("row_alignment", row_alignment, 1)
+        rows = []
+        for table, row_format in zip(self.tables, self.formats, strict=True):
             if table.rows > MAX_STORED_ROWS:
                 raise ValueError(f"{table.name!r} has more than {MAX_STORED_ROWS:,} rows")
-        if row_alignment is not None and integer("row_alignment", row_alignment) < 1:
-            raise ValueError(f"row_alignment must be at least 1, got {row_alignment}")
-        self._places = lay_out(self.tables, self.formats, row_alignment)
-        storage = Storage.of_zeros(self._places, torch.empty(0, device=device).device)
-        self._lookup = Lookups(self._places, storage, self._checked(remappings or {}), self.options)
-
-    @property
-    def padded_weights(self) -> list[Tensor]:
-        """A writable view of each table's bytes, a row for each row."""
-        return [place.rows(self._lookup.storage) for place in self._places]
-
-    @property
-    def weights(self) -> list[Tensor]:
-        """The same views without the padding: each row's header, if any, then its codes."""
-        views = zip(self.padded_weights, self.formats, self.tables, strict=True)
-        return [rows[:, : each.row_bytes(table.dim)] for rows, each, table in views]
-
-    @property
-    def remappings(self) -> dict[str, Tensor]:
-        pairs = zip(self._names, self._lookup.remappings, strict=True)
-        return {name: remapping for name, remapping in pairs if remapping is not None}
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that rows and remappings take."""
-        return sum(each.nbytes for each in (*self._lookup.storage, *self.remappings.values()))
-
-    @property
-    def device(self) -> torch.device:
-        return self._lookup.device
-
-    @property
-    def skipped_ids(self) -> int:
-        """How many ids `bad_ids="skip"` has left out. Waits for the device."""
-        return self._lookup.monitor.skipped
-
-    def table_index(self, table: int | str) -> int:
-        return index_of(table, self._indices)
-
-    @cached_property
-    def _indices(self) -> dict[str, int]:
-        return indices_by_name(self.tables)
+            size = row_format.row_bytes(table.dim)
+            size += -size % (row_alignment or row_format.chunk_bytes)
+            rows.append(torch.empty(table.rows, size, dtype=torch.uint8, device="meta"))
+        self._start(rows, self._checked(remappings or {}), torch.empty(0, device=device).device)
+        for flat in self.engine.storage.flats:
+            flat.zero_()
 
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """Takes and returns what `EmbeddingBags` does, without a gradient."""
         check_tensors(indices, offsets, per_sample_weights)
-        if per_sample_weights is not None:
-            per_sample_weights = per_sample_weights.detach().float().contiguous()
-        return self._lookup.run(indices.contiguous(), offsets.contiguous(), per_sample_weights)
+        if is_tracing():
+            return torch_ops.forward(self.engine, indices, offsets, per_sample_weights)
+        return self.engine.look_up(indices, offsets, per_sample_weights)
+
+    @property
+    def padded_weights(self) -> list[Tensor]:
+        """A writable view of each table's bytes, a row for each row."""
+        self.engine.refresh()
+        return self.engine.padded_rows()
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """The same views without the padding: each row's header, if any, then its codes."""
+        return [rows.detach() for rows in self._buffers_now()[0]]
+
+    @property
+    def remappings(self) -> dict[str, Tensor]:
+        return {str(self.tables[at].name): each for at, each in self._buffers_now()[1].items()}
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that rows and remappings take."""
+        return sum(each.nbytes for each in (*self.remappings.values(), *self.engine.storage.flats))
+
+    @property
+    def device(self) -> torch.device:
+        if self.engine.may_have_changed and not is_tracing():
+            self.engine.refresh()
+        return self.engine.device
+
+    @property
+    def skipped_ids(self) -> int:
+        """How many ids `bad_ids="skip"` has left out. Waits for the device."""
+        return self.engine.faults.skipped
+
+    def table_index(self, table: int | str) -> int:
+        return index_of(table, self._indices)
 
     def check(self) -> None:
         """Wait for the device, and raise if a kernel found a bad id or offset."""
-        self._lookup.check()
+        self.engine.faults.check()
 
     def dequantize(self, table: int | str) -> Tensor:
         """The fp32 values of a table's stored rows."""
@@ -135,7 +144,60 @@ class QuantizedEmbeddingBags(nn.Module):
 
     def set_remappings(self, remappings: Mapping[Any, Tensor]) -> None:
         """Replace every table's remapping. A table that is left out has none."""
-        self._rebuild(self._lookup.storage, self._checked(remappings))
+        self.check()
+        with self.engine.lock:
+            self.engine.place(self.weights, self._checked(remappings), self.device)
+
+    def train(self, mode: bool = True) -> Self:
+        """A loader that assigns buffers ends with `eval()`. A tracer could not take them in."""
+        if not is_tracing():
+            self.engine.refresh()
+        return super().train(mode)
+
+    def convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """`convert` is shown an empty tensor, to learn where the tables go."""
+        with self.engine.lock:
+            device = convert(torch.empty(0, dtype=torch.uint8, device=self.device)).device
+            rows, remappings = self._buffers_now()
+            if device != self.device:
+                self.check()
+                return self.engine.place(self.padded_weights, remappings, device)
+            for each in (*rows, *remappings.values()):
+                if each.device == device:
+                    convert(each)  # it may work in place, as share_memory() does
+            self.engine.unbind()
+            self.engine.refresh()
+
+    def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """`self.weight` and `self.remapping` save the tables."""
+        self.check()
+        super().save_tensors(saved, prefix, keep_vars)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """torch would load the tables that are there before it complained of the others."""
+        if strict and isinstance(state_dict, Mapping) and not has_load_hooks(self):
+            own = self._keys("", state_dict)
+            saved = [key for key in state_dict if key.startswith(_HOLDERS)]
+            refuse_checkpoint(wrong_names([*own[0], *own[1]], saved), RuntimeError)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    @uninterrupted
+    def load_tensors(self, loading: Loading) -> None:
+        engine, prefixes = self.engine, tuple(loading.prefix + each for each in _HOLDERS)
+        saved = {k: loading.saved.pop(k) for k in list(loading.saved) if k.startswith(prefixes)}
+        row_keys, remapping_keys = self._keys(loading.prefix, saved)
+        own = row_keys | remapping_keys
+        loading.missing += [key for key in own if key not in saved]
+        loading.unexpected += [key for key in saved if key not in own]
+        for key in row_keys.keys() & saved.keys():
+            check_rows(key, engine.tables[row_keys[key]], saved[key])
+        rows = {at: saved[key] for key, at in row_keys.items() if key in saved}
+        remappings = self._checked({at: saved[k] for k, at in remapping_keys.items() if k in saved})
+        self.check()
+        engine.load(rows, remappings, loading.assigns)
+        loading.load_rest()
 
     def extra_repr(self) -> str:
         formats = ", ".join(dict.fromkeys(each.name for each in self.formats))
@@ -152,85 +214,60 @@ class QuantizedEmbeddingBags(nn.Module):
             raise ValueError(f"got {len(formats)} formats for {len(self.tables)} tables")
         return tuple(map(parse_format, formats))
 
-    def _checked(self, remappings: Mapping[Any, Tensor]) -> list[Tensor | None]:
-        checked: list[Tensor | None] = [None] * len(self.tables)
-        for key, rows in remappings.items():
-            table = self.tables[index := self.table_index(key)]
-            subject = f"the remapping of {table.name!r}"
-            if not isinstance(rows, Tensor) or rows.dtype not in (torch.int32, torch.int64):
-                raise TypeError(f"{subject} must be a tensor of int32 or int64")
-            if rows.ndim != 1 or not len(rows):
-                raise ValueError(f"{subject} must be 1-D and not empty, got {list(rows.shape)}")
-            for row in () if rows.is_meta else map(int, rows.aminmax()):
-                if not -1 <= row < table.rows:
-                    raise ValueError(f"{subject} must hold -1 to {table.rows - 1}, got {row}")
-            checked[index] = rows
+    def _checked(self, remappings: Mapping[Any, Tensor]) -> dict[int, Tensor]:
+        checked = {self.table_index(table): each for table, each in remappings.items()}
+        for index, remapping in checked.items():
+            check_remapping(str(self.tables[index].name), self.tables[index].rows, remapping)
         return checked
 
-    def _rebuild(self, storage: Storage, remappings: Sequence[Tensor | None]) -> None:
-        self.check()
-        self._lookup = Lookups(self._places, storage, remappings, self.options)
+    def _buffers_now(self) -> tuple[list[Tensor], dict[int, Tensor]]:
+        self.engine.refresh()
+        return self.engine.buffers()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Serves `.to()` and its kin. A change of dtype leaves bytes as they are."""
-        (old, host), remappings = self._lookup.storage, self._lookup.remappings
-        if (new := fn(old)) is not old:
-            if new.is_meta != old.is_meta:
-                host = torch.empty_like(host, device="meta" if new.is_meta else "cpu")
-            moved = [None if each is None else fn(each) for each in remappings]
-            self._rebuild(Storage(new, host), moved)
-        return self
+    def _keys(self, prefix: str, saved: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, int]]:
+        """The table of each key of rows, and of each remapping that is here or in `saved`."""
+        tables, remapped = list(enumerate(self.engine.tables)), self._buffers_now()[1]
+        # A key names the format, since the bytes of one could pass for those of another.
+        rows = {f"{prefix}weight.{table.name}.{table.format.name}": at for at, table in tables}
+        possible = {f"{prefix}remapping.{table.name}": at for at, table in tables}
+        return rows, {key: at for key, at in possible.items() if at in remapped or key in saved}
 
-    def _rows_by_key(self, prefix: str) -> dict[str, Tensor]:
-        """A key names the format, since the bytes of one could pass for those of another."""
-        tables = zip(self._names, self.formats, self.weights, strict=True)
-        return {f"{prefix}weight.{name}.{each.name}": rows for name, each, rows in tables}
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        self.check()
-        destination.update(self._rows_by_key(prefix))
-        destination.update({f"{prefix}remapping.{k}": v for k, v in self.remappings.items()})
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Tensor],
-        prefix: str,
-        metadata: dict[str, Any],
-        strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        errors: list[str],
+    def _start(
+        self, rows: list[Tensor], remappings: dict[int, Tensor], device: torch.device
     ) -> None:
-        own = self._rows_by_key(prefix)
-        names = {f"{prefix}remapping.{name}": name for name in self._names}
-        expected = [*own, *(key for key, name in names.items() if name in self.remappings)]
-        missing += [key for key in expected if key not in state_dict]
-        unexpected += [k for k in state_dict if k.startswith(prefix) and k not in own | names]
-        found = {key: state_dict[key] for key in own if key in state_dict}
-        for key, saved in found.items():
-            if (saved.shape, saved.dtype) != (own[key].shape, torch.uint8):
-                raise RuntimeError(
-                    f"{key} must be {list(own[key].shape)} bytes, got {list(saved.shape)} "
-                    f"of {saved.dtype}"
-                )
-        loaded = {name: state_dict[key] for key, name in names.items() if key in state_dict}
-        remappings = self._checked(self.remappings | loaded)
-        if self.device.type == "meta" and found and metadata.get("assign_to_params_buffers"):
-            device = next(iter(found.values())).device
-            self._rebuild(Storage.of_zeros(self._places, device), remappings)
-        elif loaded:
-            self._rebuild(self._lookup.storage, remappings)
-        for key, rows in self._rows_by_key(prefix).items():
-            rows.copy_(found.get(key, rows))
+        padded_bytes = [each.shape[1] for each in rows]
+        self.engine = Engine(self.tables, self.formats, padded_bytes, self.options)
+        self.engine.place(rows, remappings, device)
+        self.weight, self.remapping = self.engine.weight, self.engine.remapping
+
+    def __copy__(self) -> Self:
+        """It shares the rows."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
+        """A table is a flat tensor, its first byte there, and the bytes of a padded row."""
         self.check()
-        return vars(self) | {"_lookup": (self._lookup.storage, self._lookup.remappings)}
+        remappings, storage = self._buffers_now()[1], self.engine.storage
+        places = map(storage.layout.locate, range(len(self.tables)))
+        rows = [
+            (storage.flats[g], place.first_weight, place.table.row_stride) for g, place in places
+        ]
+        remappings = {index: with_own_storage(each) for index, each in remappings.items()}
+        # `torch.load` may map the tensors to another device, and this one goes with them.
+        return vars(self) | {"engine": (rows, remappings, torch.empty(0, device=self.device))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        storage, remappings = state["_lookup"]
+        state = upgraded(state) if "_lookup" in state else dict(state)
+        places, remappings, on_device = state.pop("engine")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._lookup = Lookups(self._places, storage, remappings, self.options)
+        self._indices = indices_by_name(self.tables)
+        rows = [
+            flat[first : first + table.rows * size].view(table.rows, size)
+            for table, (flat, first, size) in zip(self.tables, places, strict=True)
+        ]
+        self._start(rows, remappings, on_device.device)
 
 
 def dense_table(table: Any) -> Table:

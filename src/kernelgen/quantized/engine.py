@@ -1,0 +1,289 @@
+"""The working parts of a quantized module: its memory, and the forward pass over it.
+
+Lookups take no lock, so that threads serve side by side. Each thread keeps its kernels in `_bound`,
+which every change replaces first. A lookup that finds it replaced has met a change, and runs again.
+"""
+
+import itertools
+import json
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from kernelgen.genscript.dtypes import DType
+from kernelgen.genscript.operators.embedding import MAX_IDS
+from kernelgen.genscript.operators.quantized import SEGMENT, QuantizedLookup
+from kernelgen.genscript.row_formats import RowFormat
+from kernelgen.quantized.holder import BufferHolder
+from kernelgen.quantized.layout import (
+    TABLE_ALIGNMENT,
+    QuantizedTable,
+    check_remapping,
+    check_rows,
+    flat_of,
+    joined,
+)
+from kernelgen.runtime.devices import is_capturing, synchronize
+from kernelgen.runtime.interrupts import finishing
+from kernelgen.runtime.loader import bind
+from kernelgen.tables.checkpoint import refuse_checkpoint
+from kernelgen.tables.forward import ForwardPass, as_factors
+from kernelgen.tables.layout import Layout
+from kernelgen.tables.storage import Storage
+from kernelgen.tables.table import HostTable, Table
+from kernelgen.torch_compat.modules import buffers_of, submodules_of
+from kernelgen.torch_compat.tracing import dynamic_int
+
+CHANGES = 2**32  # a handle is an engine's number times this, plus its count of changes
+_numbers = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Options:
+    feature_tables: tuple[int, ...]
+    pooling: str
+    output_dtype: torch.dtype
+    skip_bad_ids: bool
+    count_padding: bool
+
+
+class Engine(ForwardPass):
+    """It has no memory until `place` is called."""
+
+    max_bags, max_output = MAX_IDS, sys.maxsize
+    by_number: ClassVar["weakref.WeakValueDictionary[int, Engine]"] = weakref.WeakValueDictionary()
+    by_memory: ClassVar["weakref.WeakValueDictionary[object, Engine]"] = (
+        weakref.WeakValueDictionary()
+    )
+    storage: Storage
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        formats: Sequence[RowFormat],
+        padded_bytes: Sequence[int],
+        options: Options,
+    ) -> None:
+        super().__init__(tables, options.pooling, "skip" if options.skip_bad_ids else "raise")
+        self.options, self.lock, self.device = options, threading.RLock(), torch.device("meta")
+        self.tables = [
+            QuantizedTable(
+                *(str(table.name), table.rows, table.dim, torch.uint8, table.padding_id),
+                format=row_format,
+                padded_bytes=size,
+                on_host=isinstance(table, HostTable),
+            )
+            for table, row_format, size in zip(tables, formats, padded_bytes, strict=True)
+        ]
+        self.indices = {table.name: index for index, table in enumerate(self.tables)}
+        self.widths = tuple(tables[index].dim for index in options.feature_tables)
+        # What an exported program cannot read off the buffers.
+        fields = ("name", "rows", "dim", "padding_id", "padded_bytes", "on_host")
+        described = [
+            {name: getattr(table, name) for name in fields} | {"format": table.format.name}
+            for table in self.tables
+        ]
+        self.description = json.dumps(vars(options) | {"output_dtype": None, "tables": described})
+        Engine.by_number[number := next(_numbers)] = self
+        self.handle = dynamic_int(number * CHANGES)
+
+        reference = weakref.ref(self)  # in a cycle, the rows would outlive their last user
+
+        def on_change() -> None:
+            if (engine := reference()) is not None:
+                engine.unbind()
+
+        self.weight, self.remapping = BufferHolder(), BufferHolder(on_change)
+        submodules_of(self.weight).update({name: BufferHolder(on_change) for name in self.indices})
+
+    def past_limit(self, ids: int, bags: int, outputs: int) -> ValueError:
+        limit = f"a call takes at most {MAX_IDS:,} ids, and as many bags"
+        return ValueError(f"{limit}; got {ids:,} and {bags:,}")
+
+    def look_up(self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None) -> Tensor:
+        bound = self._bound
+        try:
+            layout, faults, new_output, kernels = bound.parts
+        except AttributeError:
+            kernels = None
+        if kernels is None:
+            with self.lock:
+                self._bind()
+                return self.look_up(indices, offsets, sample_weights)
+        faults.begin_call()
+        _, shape, batch, _ = self.plan(layout, indices.numel(), offsets, None)
+        indices, offsets = indices.contiguous(), offsets.contiguous()
+        if sample_weights is not None:
+            sample_weights = as_factors(sample_weights, indices.numel(), layout.device)
+        output: Tensor = new_output(*shape)
+        for kernel in kernels:
+            kernel(
+                indices=indices,
+                offsets=offsets,
+                sample_weights=sample_weights,
+                output=output,
+                batch=batch,
+            )
+        if bound is not self._bound:
+            faults.check()  # the kernels may be reading memory that only this call still holds
+            return self.look_up(indices, offsets, sample_weights)
+        faults.poll()
+        return output
+
+    def buffers(self) -> tuple[list[Tensor], dict[int, Tensor]]:
+        """Each table's rows, and the remappings by index. A user may have replaced any."""
+        holders, remappings = submodules_of(self.weight), buffers_of(self.remapping)
+        rows = [buffers_of(holders[table.name])[table.format.name] for table in self.tables]
+        return rows, {self.indices[name]: each for name, each in remappings.items()}
+
+    def padded_rows(self) -> list[Tensor]:
+        return list(map(self.storage.table, range(len(self.tables))))
+
+    def unbind(self) -> None:
+        """The handle changes too, so that the compiler does not replay a CUDA graph of before."""
+        self._bound = threading.local()
+        self.handle, self.may_have_changed = dynamic_int(int(self.handle) + 1), True
+
+    def refresh(self) -> None:
+        """Take in any buffer that the user or a library has replaced, and follow its device."""
+        with self.lock:
+            if self.may_have_changed and memory_of(*self.buffers()) != self.memory:
+                self.adopt(*self.buffers())
+            self.may_have_changed = False
+
+    def adopt(self, rows: Sequence[Tensor], remappings: Mapping[int, Tensor]) -> None:
+        """`place` on the device that these tensors call for."""
+        for table, each in zip(self.tables, rows, strict=True):
+            check_rows(f"table {table.name!r}", table, each)
+        for index, each in remappings.items():
+            check_remapping(self.tables[index].name, self.tables[index].rows, each)
+        pairs = zip(self.tables, rows, strict=True)
+        real = [(table.on_host, each.device) for table, each in pairs if not each.is_meta]
+        devices = [device for on_host, device in real if not on_host and device != self.device]
+        if real and self.device.type == "meta":
+            devices.append(real[0][1])
+        self.place(rows, remappings, devices[0] if devices else self.device, shares_remappings=True)
+
+    def load(self, rows: dict[int, Tensor], remappings: dict[int, Tensor], assigns: bool) -> None:
+        """Copy checked tensors in place, so that views and CUDA graphs go on with them."""
+
+        def change() -> None:
+            own, remapped = self.buffers()
+            if assigns and self.device.type == "meta":
+                return self.adopt(
+                    [rows.get(*each) for each in enumerate(own)], remapped | remappings
+                )
+            if any(len(new) != len(remapped.get(at, ())) for at, new in remappings.items()):
+                self.place(own, remapped | remappings, self.device)
+                own, remapped = self.buffers()
+            self._bound = threading.local()
+            synchronize(self.device)  # a kernel on any stream may be reading the rows
+            for index, new in rows.items():
+                own[index].copy_(new)
+            for index, new in remappings.items():
+                remapped[index].copy_(new)
+            synchronize(self.device)
+
+        if self.device.type != "meta" and any(
+            x.is_meta for x in [*rows.values(), *remappings.values()]
+        ):
+            refuse_checkpoint(["it has tensors on the meta device"], RuntimeError)
+        with self.lock:
+            finishing(change)
+
+    @torch.inference_mode(False)
+    def place(
+        self,
+        rows: Sequence[Tensor],
+        remappings: Mapping[int, Tensor],
+        device: torch.device,
+        shares_remappings: bool = False,
+    ) -> None:
+        """Make the buffers views of flat tensors on `device`, without writing to those given."""
+        tables, remappings, first = list(self.tables), dict(sorted(remappings.items())), 0
+        for index, each in remappings.items():
+            tables[index] = replace(tables[index], remapped_ids=len(each), first_remapping=first)
+            first += len(each)
+        layout = Layout(tables, self.options.feature_tables, device, TABLE_ALIGNMENT)
+        flats = [flat_of(g, rows, device, tables[min(g.places)].on_host) for g in layout.groups]
+        storage = Storage(layout, flats)
+        flat_remappings = joined(remappings, device, shares_remappings) if remappings else None
+        operands = list(map(_reachable, storage.flats, layout.segments))
+        if any(flat.device != device for flat in flats):
+            weakref.finalize(storage, _release, device, flats).atexit = False
+        self.faults.reserve(device)
+
+        def switch() -> None:
+            self.unbind()
+            for each in {self.device, device}:
+                synchronize(each)  # other streams may read the old memory, and will read the new
+            self.storage, self.device = storage, device
+            self._operands, self._flat_remappings = operands, flat_remappings
+            buffers_of(self.remapping).clear()
+            for index, (table, padded) in enumerate(zip(tables, self.padded_rows(), strict=True)):
+                own = buffers_of(submodules_of(self.weight)[table.name])
+                own[table.format.name] = padded[:, : table.format.row_bytes(table.dim)]
+                self.details[index]["rows"] = table.fields["rows"]
+                if flat_remappings is not None and table.remapped_ids:
+                    view = flat_remappings.narrow(0, table.first_remapping, table.remapped_ids)
+                    buffers_of(self.remapping)[table.name] = view
+            self.memory, self.may_have_changed = memory_of(*self.buffers()), False
+            Engine.by_memory[self.description, self.options.output_dtype, self.memory] = self
+
+        with self.lock:
+            finishing(switch)
+
+    def _bind(self) -> None:
+        self.refresh()
+        layout, options = self.storage.layout, self.options
+        faults, output = self.faults.record(self.device), DType.parse(options.output_dtype)
+        kernels = [
+            bind(
+                QuantizedLookup(
+                    self.tables[min(group.places)].format, output, self.pooling != "none"
+                ),
+                self.device,
+                weights=weights,
+                segments=segments,
+                remappings=self._flat_remappings,
+                fault=faults.tensor,
+                call=0,
+                widest=group.widest,
+                alignment=layout.alignment,
+                row_alignment=math.gcd(16, *(table.row_stride for _, table in group.members)),
+                mean=self.pooling == "mean",
+                count_padding=options.count_padding,
+                skip_bad_ids=options.skip_bad_ids,
+            )
+            for group, (weights, segments) in zip(layout.groups, self._operands, strict=True)
+            if self.device.type != "meta"
+        ]
+        self._bound.parts = layout, faults, self.storage.new[options.output_dtype], kernels
+
+
+def memory_of(rows: Sequence[Tensor], remappings: Mapping[int, Tensor]) -> tuple[object, ...]:
+    """It is equal for tensors that view the same bytes in the same way."""
+    tensors = (*rows, *remappings.values())
+    return *remappings, *((each.data_ptr(), each.shape, each.stride()) for each in tensors)
+
+
+def _reachable(flat: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
+    """A binding only takes tensors of the device, so host rows are located relative to one."""
+    if flat.device == segments.device:
+        return flat, segments
+    base, shifted = segments.new_empty(1, dtype=torch.uint8), segments.clone()
+    shifted[:, SEGMENT.fields.index("first_weight")] += flat.data_ptr() - base.data_ptr()
+    return base, shifted
+
+
+def _release(device: torch.device, flats: list[Tensor]) -> None:
+    """torch reuses pinned memory at once, since it does not know that a kernel reads it."""
+    if not is_capturing(device):
+        synchronize(device)

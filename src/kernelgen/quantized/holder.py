@@ -1,0 +1,31 @@
+"""The submodules that give each key of a checkpoint a buffer, for loaders that assign to it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kernelgen.torch_compat.modules import Loading, StoringModule, buffers_of, watch_buffers
+from kernelgen.torch_compat.storage import with_own_storage
+
+
+class BufferHolder(StoringModule):
+    """Its buffers share memory and may have padding. In a checkpoint each stands alone."""
+
+    def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
+        super().__init__()
+        watch_buffers(self, on_change)
+
+    def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name, buffer in buffers_of(self).items():
+            saved[prefix + name] = buffer if keep_vars else with_own_storage(buffer.contiguous())
+
+    def load_tensors(self, loading: Loading) -> None:
+        if loading.saved:  # the quantized module takes its keys away, to load them all at once
+            loading.load_rest()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A table may be called "training", which `train` assigns to."""
+        (object if isinstance(value, bool) else StoringModule).__setattr__(self, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`pickle` would write a whole flat tensor for each buffer. The module makes them anew."""
+        return BufferHolder, ()
