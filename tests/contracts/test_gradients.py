@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils.checkpoint import checkpoint
 
-from kernelgen import EmbeddingBags, Table, optim
+from kernelgen import EmbeddingBags, HostTable, Table, VirtualTable, optim
 from tests.contracts.comparing import assert_same_bits
 from tests.contracts.twins import (
     BAG,
@@ -473,8 +473,7 @@ def test_requires_grad_can_be_saved_and_restored(hardware, table):
     assert_like_torch(habit, hardware, table)
 
 
-@EVERY_TABLE
-def test_a_hook_can_change_a_gradient(hardware, table):
+def test_a_hook_can_change_a_gradient(hardware):
     def habit(run):
         run.train([0])
         with run.tables[0].register_hook(lambda gradient: gradient * 0.5):
@@ -482,7 +481,19 @@ def test_a_hook_can_change_a_gradient(hardware, table):
             run.train([2])
         run.train([3])
 
-    assert_like_torch(habit, hardware, table)
+    assert_like_torch(habit, hardware)
+
+
+@pytest.mark.parametrize(
+    "table", [HostTable(9, 4, "a"), VirtualTable(4, "a")], ids=["host", "virtual"]
+)
+def test_a_hook_on_a_cached_table_is_refused(hardware, table):
+    bags, ids = EmbeddingBags([table], device=hardware), torch.arange(2, device=hardware)
+    optimizer = optim.SGD(bags, in_backward=True)
+    bags.weight.a.register_hook(lambda gradient: gradient * 0.5)
+    with pytest.raises(RuntimeError, match="takes no gradient hook"):
+        bags(ids[:1], ids).sum().backward()
+    assert optimizer.step_count == 0
 
 
 def test_hooks_see_each_gradient_once(hardware):
@@ -758,7 +769,10 @@ def test_combined_has_its_parts_own_groups(hardware):
 
 SCHEDULERS = {
     "step": partial(torch.optim.lr_scheduler.StepLR, step_size=1, gamma=0.5),
-    "lambda": partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=[math.cos, lambda step: 0.5]),
+    "lambda": partial(
+        torch.optim.lr_scheduler.LambdaLR,
+        lr_lambda=[lambda step: 1 + math.cos(step), lambda step: 0.5],
+    ),
     "one_cycle": partial(
         torch.optim.lr_scheduler.OneCycleLR, max_lr=[0.5, 0.1], total_steps=8, cycle_momentum=False
     ),

@@ -41,12 +41,19 @@ def test_a_module_that_is_dropped_is_freed(kind, hardware):
     assert [each() for each in watched if each() is not None] == []
 
 
-def test_clearing_a_dense_gradient_frees_it(hardware):
+def test_a_dense_gradient_that_was_cleared_makes_room_for_the_next(hardware):
     bags, ids = EmbeddingBags([Table(2**18, 16)], device=hardware), torch.arange(2, device=hardware)
-    before = bytes_in_use(hardware)
-    bags(ids[:1], ids).sum().backward()
-    assert bytes_in_use(hardware) - before >= 16 * MIB
-    bags.zero_grad()
+    before, kept = bytes_in_use(hardware), []
+    for _ in range(3):
+        bags.zero_grad()
+        bags(ids[:1], ids).sum().backward()
+    assert 16 * MIB <= bytes_in_use(hardware) - before < 24 * MIB
+    for factor in (2, 3):  # one that is still held is not reused
+        bags.zero_grad()
+        (factor * bags(ids[:1], ids)).sum().backward()
+        kept.append(bags.weight.table0.grad[0])
+    assert [each.unique().tolist() for each in kept] == [[2], [3]]
+    del bags, kept
     assert bytes_in_use(hardware) - before < 8 * MIB
 
 

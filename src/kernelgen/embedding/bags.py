@@ -172,6 +172,11 @@ class EmbeddingBags(StoringModule):
         """How many ids `bad_ids="skip"` has left out. Waits for the device."""
         return self.engine.forward_pass.faults.skipped
 
+    @property
+    def virtual(self) -> object:
+        """Only for checkpoint tools. `virtual_table` gives a table's rows."""
+        return state_dicts.key_paths(self._virtual_tables())
+
     def table_index(self, table: int | str) -> int:
         return index_of(table, self._indices)
 

@@ -43,6 +43,7 @@ class Recorder:
         self.is_hidden = False  # from an ordinary optimizer that also holds the tables
         self.passed_over_by: set[int] = set()  # the ids of those that have stepped since backward
         self.was_stepped = False
+        self.used = set(range(len(kernels.store.tables)))
         self.on_gradient: Callable[[Batch | None], None] = lambda batch: None
         self.on_discard: Callable[[], None] = lambda: None
         self._round = self._dropped = 0
@@ -134,7 +135,9 @@ class Recorder:
         if self.batches and index not in self.seen:
             with self.lock:
                 if own := [batch for batch in self.batches if index in batch.tables]:
-                    self.seen[index] = GradientTensor.of(TableGradient(self.kernels, index, self._round, own))
+                    self.seen[index] = GradientTensor.of(
+                        TableGradient(self.kernels, index, self._round, own)
+                    )
         return self.seen.get(index)
 
     def set_gradient(self, index: int, gradient: Tensor | None) -> None:
@@ -152,6 +155,7 @@ class Recorder:
         with self.lock:
             self.is_hidden, self.passed_over_by = False, set()
             self.on_gradient(None)
+            self.used.add(index)
             self.gradient_of(index)
             self._own(index).add(gradient)
 
@@ -197,7 +201,9 @@ class Recorder:
 
     def _own(self, index: int) -> TableGradient:
         if (tensor := self.seen.get(index)) is None:
-            tensor = self.seen[index] = GradientTensor.of(TableGradient(self.kernels, index, self._round))
+            tensor = self.seen[index] = GradientTensor.of(
+                TableGradient(self.kernels, index, self._round)
+            )
         return tensor.value
 
     def _as_own(self, index: int, gradient: Tensor) -> GradientTensor:
@@ -213,7 +219,7 @@ class Recorder:
                 f"this table's gradient is {list(own.shape)} on {own.device}, got "
                 f"{list(gradient.shape)} on {gradient.device}"
             )
-        own.value.add(gradient)
+        own.value.assign(gradient)
         return own
 
     def _drop_cleared_batches(self) -> None:

@@ -13,7 +13,9 @@ from kernelgen.embedding.gradients import GradientKernels
 class TableGradient:
     """Its value is `factor` times the sum of `batches`, plus `summed`. All of it is fp32."""
 
-    def __init__(self, kernels: GradientKernels, index: int, round: int, batches: Sequence[Batch] = ()) -> None:
+    def __init__(
+        self, kernels: GradientKernels, index: int, round: int, batches: Sequence[Batch] = ()
+    ) -> None:
         """`round` counts the times that the module's gradients have been stepped or dropped."""
         self.kernels, self.index, self.round = kernels, index, round
         self.clear()
@@ -57,6 +59,12 @@ class TableGradient:
         if gradient.is_sparse and gradient.sparse_dim() != 1:
             gradient = gradient.to_dense()
         self._add(gradient.detach().float())
+
+    def assign(self, gradient: Tensor) -> None:
+        """Start from an ordinary gradient. Its rows of zeros are not updated."""
+        if not self.is_cached or gradient.any():
+            self.add(gradient)
+            self.touched = self.kernels.store.storage.layout.cuts[:0]
 
     def settle(self) -> None:
         """Sum the batches into `summed`."""
@@ -104,7 +112,7 @@ class TableGradient:
         if self.touched is None:
             return torch.arange(len(summed), device=summed.device), summed
         ids = (summed != 0).any(dim=1).index_fill_(0, self.touched, True).nonzero().view(-1)
-        return ids, summed[ids]
+        return (ids, summed[ids]) if len(ids) else None
 
     def refusal(self, purpose: object) -> RuntimeError:
         name = self.kernels.store.tables[self.index].name

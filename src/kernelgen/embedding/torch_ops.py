@@ -129,9 +129,7 @@ def look_up(
             output, saved = engine.look_up(indices, offsets, sample_weights, sizes, dtype, *modes)
     if saved is None:
         return [output]
-    numbers = array(
-        "q", (saved.faults.address, saved.call, saved.version)
-    )
+    numbers = array("q", (saved.faults.address, saved.call, saved.version))
     tensors = (getattr(saved, name) for name in parts.split())
     return [output, torch.frombuffer(numbers, dtype=torch.int64).clone(), *tensors]
 

@@ -60,6 +60,7 @@ class Updater:
         self.groups: list[ParamGroup] = []
         self.steps_begun = 0
         self._marked: dict[int, None] = {}
+        self._queued: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()  # by running passes
         if in_backward:
             amp.watch_scalers()
         if in_backward or cache is not None:
@@ -151,9 +152,6 @@ class Updater:
         saved = SavedLookup(layout, faults, 0, torch.cat(entries))
         batch = Batch.of(saved, torch.cat([values.reshape(-1) for _, values in found.values()]))
         batch.ordered = saved.entries
-        # Autograd may have saved these tables for their other uses, and must see that they change.
-        parameters = self._store.parameters()
-        mark_written(tuple(parameters[index] for index in found))
         return [_Part(batch, frozenset(found), None)]
 
     def _apply(self, parts: list[_Part], forget_gradients: Callable[[], None]) -> None:
@@ -164,6 +162,10 @@ class Updater:
         self._copy_tensor_settings()
         if self._cache is not None:
             self._cache.make_ready()
+        if used := self.recorder.used:  # so that a graph which saved one of them refuses to run
+            parameters = self._store.parameters()
+            mark_written(tuple(parameters[at] for part in parts for at in part.tables & used))
+            used.difference_update(*(part.tables for part in parts))
         self.steps_begun += 1
         self._marked = {}
         try:
@@ -227,9 +229,9 @@ class Updater:
         return kernels
 
     def _meet_gradient(self, batch: Batch | None) -> None:
-        if batch is not None and self._cache is not None:
-            self._cache.hold(batch.saved)
         if self.in_backward:
+            if self.recorder.batches and not self._queued:  # a pass failed before its update
+                self.recorder.clear()
             if self.scaler is None and amp.is_scaler_in_use():
                 raise RuntimeError(
                     "a GradScaler is in use, and tables that are updated in backward would be "
@@ -240,7 +242,10 @@ class Updater:
             if batch is not None:
                 batch.saved.faults.poll()
             # Not at once, since the rest of this pass may read the rows, or add to their gradient.
-            after_backward(self._step_in_backward)
+            self._queued.add(callback := partial(self._step_in_backward))
+            after_backward(callback)
+        if batch is not None and self._cache is not None:
+            self._cache.hold(batch.saved)
 
     def _step_in_backward(self) -> None:
         recorder, device = self.recorder, self._store.device

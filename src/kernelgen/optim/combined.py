@@ -20,7 +20,7 @@ class Combined(BareOptimizer):
         if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
             kinds = ", ".join(type(each).__name__ for each in optimizers) or "none"
             raise TypeError(f"Combined takes one or more optimizers, got {kinds}")
-        self.optimizers = optimizers
+        self.optimizers, self._is_new = optimizers, True
         fused = [each for each in optimizers if isinstance(each, FusedOptimizer)]
         tables = {id(p) for each in fused for group in each.param_groups for p in group["params"]}
         kept = [
@@ -41,6 +41,10 @@ class Combined(BareOptimizer):
 
     @property
     def state(self) -> Any:  # type: ignore[override]
+        """Empty while a part may lack its own, so that checkpoint tools step once to make it."""
+        others = [each for each in self.optimizers if not isinstance(each, FusedOptimizer)]
+        if self._is_new and others and not any(each.state for each in others):
+            return {}
         return ChainMap(*(dict(each.state) for each in reversed(self.optimizers)))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -51,6 +55,7 @@ class Combined(BareOptimizer):
             each.zero_grad(set_to_none)
 
     def update(self) -> None:
+        self._is_new = False
         # A fused optimizer goes first, since it is the one that may raise for a bad id.
         for each in sorted(self.optimizers, key=lambda each: not isinstance(each, FusedOptimizer)):
             each.step()

@@ -58,9 +58,12 @@ def uninterrupted(function: Callable[_Arguments, _Result]) -> Callable[_Argument
         deferral = _Deferral()
         try:
             deferral.begin()
-            return function(*arguments, **keywords)
-        finally:
-            finishing(deferral.end)
+            result = function(*arguments, **keywords)
+            deferral.end()
+        except BaseException:  # not `finally`, which could itself be cut short
+            deferral.end()
+            raise
+        return result
 
     return call
 

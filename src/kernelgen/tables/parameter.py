@@ -28,6 +28,8 @@ _CHANGES = (
 class GradientKeeper(Protocol):
     """What keeps the gradients of a module's fused tables, which it knows by their indices."""
 
+    used: set[int]  # the tables that autograd may have saved since the last step
+
     def gradient_of(self, index: int) -> Tensor | None: ...
     def set_gradient(self, index: int, gradient: Tensor | None) -> None: ...
     def add_gradient(self, index: int, gradient: Tensor) -> None: ...
@@ -86,7 +88,7 @@ class TableParameter(nn.Parameter):
         keywords = keywords or {}
         if torch.compiler.is_compiling():
             if any(table.before_use is not None for table in _tables_in((arguments, keywords))):
-                torch.compiler.disable(_flush)(function, arguments, keywords)  # type: ignore[no-untyped-call]
+                torch.compiler.disable(_announce_use)(function, arguments, keywords)  # type: ignore[no-untyped-call]
             with without_overrides():
                 return function(*arguments, **keywords)
         if function is torch.autograd.backward:
@@ -97,11 +99,11 @@ class TableParameter(nn.Parameter):
                 "optimizer. Call backward(), and read the table's .grad"
             )
         with without_overrides():
-            _flush(function, arguments, keywords)
+            _announce_use(function, arguments, keywords)
             result = function(*arguments, **keywords)
-            if function.__name__ in _CHANGES and isinstance(table := arguments[0], cls):
-                if (keeper := table.keeper()) is not None:
-                    keeper.notice_change(table.index, table)
+            is_change = function.__name__ in _CHANGES and isinstance(arguments[0], cls)
+            if is_change and (keeper := arguments[0].keeper()) is not None:
+                keeper.notice_change(arguments[0].index, arguments[0])
             return result
 
 
@@ -143,7 +145,7 @@ def _by_keeper(values: object) -> dict[GradientKeeper, list[int]]:
     return found
 
 
-def _flush(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+def _announce_use(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
     if function.__name__ in ("__get__", "__set__", "__delete__"):  # of an attribute
         uses_values = (
             function.__name__ == "__get__" and function.__self__.__name__ in _VIEW_ATTRIBUTES
@@ -153,3 +155,5 @@ def _flush(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any])
     for table in _tables_in((arguments, keywords)) if uses_values else ():
         if table.before_use is not None:
             table.before_use()
+        if (keeper := table.keeper()) is not None:
+            keeper.used.add(table.index)

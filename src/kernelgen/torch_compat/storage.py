@@ -25,8 +25,10 @@ def sliceable(flat: Tensor) -> Tensor:
 
 def with_own_storage(tensor: Tensor) -> Tensor:
     """A contiguous tensor's memory, under a storage that holds nothing else."""
-    if tensor.is_meta or not tensor.numel():
+    if tensor.is_meta:
         return torch.empty_like(tensor)
+    if not tensor.numel():  # every empty storage has the same address, null
+        return tensor.new_empty(0).set_(tensor.new_empty(1).untyped_storage()[:0], 0, tensor.shape)
     storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.element_size()
     parent = _parent_of(storage)
     part = (storage if parent is None else parent)[start : start + tensor.nbytes]

@@ -1,6 +1,7 @@
 """Virtual tables in the state dicts of a module and of its optimizer. Either may load first."""
 
 from collections.abc import Mapping, MutableMapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from kernelgen.runtime.memory import total_memory
 from kernelgen.stores.records import HISTORY, WEIGHTS, Columns, Field
 from kernelgen.stores.tensors import distinct
 from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_shapes
+from kernelgen.torch_compat.storage import with_own_storage
 from kernelgen.virtual.rows.virtual import VirtualRows
 from kernelgen.virtual.slab import IDS
 from kernelgen.virtual.turns import exclusive
@@ -20,6 +22,12 @@ _PARTS = (IDS, WEIGHTS, HISTORY, _SEED)
 
 def keys_of(tables: Sequence[VirtualRows], prefix: str) -> list[str]:
     return [f"{prefix}{rows.name}.{part}" for rows in tables for part in _PARTS]
+
+
+def key_paths(tables: Sequence[VirtualRows]) -> SimpleNamespace:
+    """An attribute for each key, since `torch.distributed.checkpoint` looks every key up as one."""
+    parts = SimpleNamespace(**dict.fromkeys(_PARTS))
+    return SimpleNamespace(**{rows.name: parts for rows in tables})
 
 
 def save_rows(tables: Sequence[VirtualRows], prefix: str) -> dict[str, Tensor]:
@@ -109,7 +117,7 @@ def _export(rows: VirtualRows, fields: Sequence[Field]) -> Columns:
             values[start : start + len(ids)] = views[name]
         start += len(ids)
     assert start == count
-    return parts
+    return parts if count else {name: with_own_storage(each) for name, each in parts.items()}
 
 
 def _count(ids: object) -> int:
