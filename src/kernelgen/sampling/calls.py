@@ -7,6 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from kernelgen.genscript.operators.sampling import DRAW, FILTER, FILTER_TO_FP32, MAX_VOCABULARY
+from kernelgen.runtime.checks import choice
 from kernelgen.runtime.conform import check_tensor
 from kernelgen.runtime.functions import Function
 from kernelgen.sampling import fallback
@@ -70,10 +71,7 @@ def filter_rows(
 
 
 def is_joint(order: str) -> bool:
-    tidied = str(order).strip().lower()
-    if tidied not in ("top_k_first", "joint"):
-        raise ValueError(f'filter_apply_order must be "top_k_first" or "joint", got {order!r}')
-    return tidied == "joint"
+    return choice("filter_apply_order", order, ("top_k_first", "joint")) == "joint"
 
 
 def _rows(
