@@ -104,7 +104,12 @@ class Sampler(Variant):
 
     @property
     def signatures(self) -> Mapping[Signature, str]:
-        return {DRAW: "draw", FILTER: f"filter_to_{self.values}", FILTER_TO_FP32: "filter_to_fp32"}
+        return {
+            DRAW: "draw",
+            DRAW_WITH_VALID: "draw",
+            FILTER: f"filter_to_{self.values}",
+            FILTER_TO_FP32: "filter_to_fp32",
+        }
 
 
 _ROWS = (
@@ -118,11 +123,15 @@ DRAW = Signature(
     parameters=(
         *_ROWS,
         *("min_p", "shared_min_p", "joint", "indices"),
-        *("seed", "shared_seed", "offset", "shared_offset", "return_valid"),
+        *("seed", "shared_seed", "offset", "shared_offset"),
     ),
-    results=(Result("tokens", like="indices"), Result("valid", flag="return_valid")),
+    results=(Result("tokens", like="indices"),),
     converted=("values",),
     defaults={"draws": "rows if indices is None else indices.shape[0]"},
+)
+# This is not a flag of `DRAW`, since an operator that returns one tensor is quicker than a list.
+DRAW_WITH_VALID = replace(
+    DRAW, name="sampling_draw_with_valid", results=(*DRAW.results, Result("valid"))
 )
 FILTER = replace(
     DRAW,

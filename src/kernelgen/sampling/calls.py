@@ -1,17 +1,23 @@
 """Turns the arguments that users write into those of the spec's functions."""
 
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 import torch
 from torch import Generator, Tensor
 
-from kernelgen.genscript.operators.sampling import DRAW, FILTER, FILTER_TO_FP32, MAX_VOCABULARY
+from kernelgen.genscript.operators.sampling import (
+    DRAW,
+    DRAW_WITH_VALID,
+    FILTER,
+    FILTER_TO_FP32,
+    MAX_VOCABULARY,
+)
 from kernelgen.runtime.checks import choice
 from kernelgen.runtime.conform import check_tensor
 from kernelgen.runtime.functions import Function
 from kernelgen.sampling import fallback
-from kernelgen.sampling.seeds import as_integer, fresh_seed, given_seed
+from kernelgen.sampling.seeds import fresh_seed
 
 # The tokens, or with `return_valid` the tokens and whether each is a real draw.
 Drawn: TypeAlias = Any
@@ -21,6 +27,7 @@ _NUMBERS = (float, int, Real)  # `Real` covers NumPy's numbers, but is slow to a
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 _draw = Function(DRAW, fallback=fallback.draw).call
+_draw_with_valid = Function(DRAW_WITH_VALID, fallback=fallback.draw).call
 _filter = Function(FILTER, fallback=fallback.filter_rows).call
 _filter_to_fp32 = Function(FILTER_TO_FP32, fallback=fallback.filter_rows).call
 
@@ -47,13 +54,13 @@ def draw(
         if offset is not None:
             raise ValueError("offset needs a seed: without one, the generator keeps the offset")
         seed, offset = fresh_seed(generator, values.device)
-    call["seed"], call["shared_seed"] = given_seed("seed", seed)
-    call["offset"], call["shared_offset"] = given_seed("offset", offset)
-    call["joint"], call["indices"], call["return_valid"] = joint, indices, bool(return_valid)
-    tokens, valid = _draw(**call)
+    call["seed"], call["shared_seed"] = _seed("seed", seed)
+    call["offset"], call["shared_offset"] = _seed("offset", offset)
+    call["joint"], call["indices"] = joint, indices
+    drawn = _draw_with_valid(**call) if return_valid else _draw(**call)
     if check_nan and values.isnan().any():  # This allocates, so it follows the check of limits.
         raise ValueError(f"{name} contains NaN")
-    return (tokens, valid) if return_valid else tokens
+    return drawn
 
 
 def filter_rows(
@@ -116,7 +123,33 @@ def _count(name: str, setting: Threshold, values: Tensor) -> tuple[Tensor | None
         return None, 0
     if isinstance(setting, Tensor):
         return _per_row(setting, values), 0
-    count = as_integer(name, setting)
+    count = _integer(name, setting)
     if count < 0:
         raise ValueError(f"{name} must not be negative (0 keeps every token), got {count}")
     return None, min(count, MAX_VOCABULARY)
+
+
+def _seed(name: str, number: Tensor | int | None) -> tuple[Tensor | None, int]:
+    """A seed or an offset as a tensor, or else as the signed number that all draws share."""
+    if number is None:
+        return None, 0
+    if not isinstance(number, Tensor):
+        number = _integer(name, number)
+        if not -(2**63) <= number < 2**64:
+            raise ValueError(f"{name} must fit in 64 bits, got {number}")
+        return None, number - 2**64 if number >= 2**63 else number
+    if number.dim() != 1 and number.numel() == 1:
+        number = number.view(1)
+    if number.dtype is not torch.int64:
+        if number.is_floating_point():
+            raise TypeError(f"{name} must hold integers, got {number.dtype}")
+        number = number.view(torch.int64) if number.dtype is torch.uint64 else number.long()
+    return number, 0
+
+
+def _integer(name: str, number: object) -> int:
+    if isinstance(number, int):
+        return number
+    if not isinstance(number, Integral):
+        raise TypeError(f"{name} must be an integer or a tensor, got {number!r}")
+    return int(number)

@@ -1,7 +1,6 @@
-"""Where a call's randomness comes from: the caller's seeds, or else a torch generator."""
+"""Takes a seed from a torch generator, for a call that was given none."""
 
 import threading
-from numbers import Integral
 
 import torch
 from torch import Generator, Tensor
@@ -33,29 +32,3 @@ def fresh_seed(
     if generator is None:
         return torch.randint(2**63 - 1, (1,), device=device), None
     return torch.randint(2**63 - 1, (1,), device=device, generator=generator), None
-
-
-def given_seed(name: str, number: Tensor | int | None) -> tuple[Tensor | None, int]:
-    """A seed or an offset as a tensor, or else as the signed number that all draws share."""
-    if number is None:
-        return None, 0
-    if not isinstance(number, Tensor):
-        number = as_integer(name, number)
-        if not -(2**63) <= number < 2**64:
-            raise ValueError(f"{name} must fit in 64 bits, got {number}")
-        return None, number - 2**64 if number >= 2**63 else number
-    if number.dim() != 1 and number.numel() == 1:
-        number = number.view(1)
-    if number.dtype is not torch.int64:
-        if number.is_floating_point():
-            raise TypeError(f"{name} must hold integers, got {number.dtype}")
-        number = number.view(torch.int64) if number.dtype is torch.uint64 else number.long()
-    return number, 0
-
-
-def as_integer(name: str, number: object) -> int:
-    if isinstance(number, int):
-        return number
-    if not isinstance(number, Integral):
-        raise TypeError(f"{name} must be an integer or a tensor, got {number!r}")
-    return int(number)
