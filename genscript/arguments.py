@@ -89,6 +89,10 @@ class Tensor:
         return len(self.dtypes) > 1
 
     @property
+    def is_vector(self) -> bool:
+        return len(self.shape) == 1
+
+    @property
     def is_output(self) -> bool:
         return self.access is Access.OUTPUT
 

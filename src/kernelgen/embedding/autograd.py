@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from kernelgen.embedding.batch import Batch
 from kernelgen.embedding.recorder import Recorder
 from kernelgen.tables.saved_lookup import SavedLookup
-from kernelgen.torch_compat.autograd import backward_keeps_graph
+from kernelgen.torch_compat.autograd import applier, backward_keeps_graph
 
 # From a batch and the positions of some parameters, to their gradients.
 TableGradients = Callable[[Batch, tuple[int, ...]], Sequence[Tensor]]
@@ -22,7 +22,7 @@ class RecordGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, result: tuple[Tensor, SavedLookup, Recorder]) -> Tensor:
         output, ctx.saved, ctx.recorder = result
-        ctx.tables = ctx.recorder.recorded
+        ctx.tables = result[2].recorded
         return output
 
     @staticmethod
@@ -75,6 +75,11 @@ class SampleWeightGradient(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gradient = gradient.contiguous()  # once, for both nodes
         return gradient, ctx.compute(_take_saved(ctx), gradient), None, None
+
+
+record_gradient = applier(RecordGradient)
+table_gradient = applier(TableGradient)
+sample_weight_gradient = applier(SampleWeightGradient)
 
 
 def _take_saved(ctx: Any) -> SavedLookup:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from kernelgen.genscript.operators.embedding import MAX_IDS, MAX_OUTPUT, Sort
-from kernelgen.runtime.loader import bind
-from kernelgen.runtime.streams import stream_getter, take_over
+from kernelgen.runtime.loader import Kernel, bind
+from kernelgen.runtime.streams import take_over
 from kernelgen.tables.forward import too_large
+from kernelgen.tables.layout import Layout
 from kernelgen.tables.saved_lookup import LOW_WORD, SavedLookup
 from kernelgen.torch_compat.autograd import version_of
 
@@ -36,8 +37,8 @@ class Batch:
         cls, saved: SavedLookup, gradient: Tensor, tables: frozenset[int] = frozenset()
     ) -> "Batch":
         gradient = (gradient.detach() if gradient.requires_grad else gradient).contiguous()
-        stream = stream_getter(saved.layout.device)()
-        return cls(saved, gradient, tables, (version_of(gradient), gradient.data_ptr()), stream)
+        stamp = version_of(gradient), gradient.data_ptr()
+        return cls(saved, gradient, tables, stamp, saved.layout.current_stream())
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -53,7 +54,7 @@ class Batch:
                 "backward a tensor that is left alone, or call zero_grad() to drop the batch"
             )
         if self.stream is not None:
-            stream = stream_getter(self.gradient.device)()
+            stream = self.saved.layout.current_stream()
             if stream is not None and stream is not self.stream:
                 take_over(self.tensors, self.stream, stream)
                 self.stream = stream
@@ -66,16 +67,11 @@ class Batch:
         self.ordered = self.squared_norms = self.sparse_gradients = self.merged_with = None
 
     def sorted_entries(self) -> Tensor:
-        if self.ordered is None:
-            layout, key = self.saved.layout, (Sort, self.is_merged)
-            if key not in layout.cache and self.is_merged:
-                layout.cache[key] = partial(bind(Sort(), layout.device), key_bits=layout.key_bits)
-            elif key not in layout.cache:
-                fixed = {"key_bits": layout.key_bits, "cuts": layout.cuts}
-                layout.cache[key] = bind(Sort(), layout.device, **fixed)
-            self.ordered = layout.cache[key](entries=self.saved.entries)
-        assert self.ordered is not None
-        return self.ordered
+        if (ordered := self.ordered) is None:
+            layout = self.saved.layout
+            sort = layout.cache.get((Sort, self.is_merged)) or _bind_sort(layout, self.is_merged)
+            ordered = self.ordered = sort(entries=self.saved.entries)
+        return ordered
 
     def kernel_arguments(self) -> dict[str, Tensor | None]:
         """What each kernel that sums gradients by row takes."""
@@ -122,6 +118,15 @@ def merge(batches: Sequence[Batch]) -> Batch:
     merged = Batch.of(joined, torch.cat([each.gradient.view(-1) for each in batches]))
     merged.is_merged = True
     return merged
+
+
+def _bind_sort(layout: Layout, is_merged: bool) -> Kernel:
+    if is_merged:
+        sort: Kernel = partial(bind(Sort(), layout.device), key_bits=layout.key_bits)
+    else:
+        sort = bind(Sort(), layout.device, key_bits=layout.key_bits, cuts=layout.cuts)
+    layout.cache[Sort, is_merged] = sort
+    return sort
 
 
 def _with_routes(saved: SavedLookup) -> tuple[Tensor, Tensor]:

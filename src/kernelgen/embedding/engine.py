@@ -12,7 +12,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from kernelgen.embedding.autograd import RecordGradient, SampleWeightGradient, TableGradient
+from kernelgen.embedding.autograd import record_gradient, sample_weight_gradient, table_gradient
 from kernelgen.embedding.batch import Batch
 from kernelgen.embedding.gradients import GradientKernels
 from kernelgen.embedding.updater import Updater
@@ -89,7 +89,7 @@ class Engine:
                 self.cache.attach(updater.state)
             if self.updater is not None:
                 self.updater.recorder.clear()
-                self.updater.recorder.on_gradient = lambda batch: None
+                self.updater.recorder.on_gradient = None
             self.updater = updater
             updater.follow()
 
@@ -109,7 +109,8 @@ class Engine:
         sparse: bool,
     ) -> Tensor:
         with self.lock:
-            self.refresh()
+            if self.store.may_have_changed:
+                self.refresh()
             trains = weighs = torch.is_grad_enabled()
             trains = trains and self.has_trained_table()
             weighs = weighs and sample_weights is not None and sample_weights.requires_grad
@@ -127,18 +128,18 @@ class Engine:
             return output
         if trains and self.updater is None:
             compute = partial(self.table_gradients, sparse=sparse)
-            output = TableGradient.apply(output, saved, compute, *self.store.parameters())
+            output = table_gradient(output, saved, compute, *self.store.parameters())
         elif trains and self.updater is not None:
             recorder = self.updater.recorder
-            output = RecordGradient.apply(recorder.anchor, (output, saved, recorder))
+            output = record_gradient(recorder.anchor, (output, saved, recorder))
             if recorder.has_hooked_table:
                 tables = enumerate(self.store.parameters())
                 hooked = (each if index in recorder.hooked else None for index, each in tables)
                 compute = partial(self.table_gradients, sparse=True)
-                output = TableGradient.apply(output, saved, compute, *hooked)
+                output = table_gradient(output, saved, compute, *hooked)
         if weighs:
             compute_weights = self.sample_weight_gradient
-            output = SampleWeightGradient.apply(output, sample_weights, saved, compute_weights)
+            output = sample_weight_gradient(output, sample_weights, saved, compute_weights)
         return output
 
     def look_up(

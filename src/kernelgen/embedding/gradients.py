@@ -14,7 +14,6 @@ from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.embedding import Accumulate, SampleGradient, SquaredNorm, Update
 from kernelgen.runtime.loader import bind
 from kernelgen.runtime.memory import RecycledMemory
-from kernelgen.runtime.streams import stream_getter
 from kernelgen.tables.forward import ForwardPass
 from kernelgen.tables.layout import Group, Layout
 from kernelgen.tables.saved_lookup import SavedLookup, keys_of, with_keys
@@ -138,7 +137,7 @@ class GradientKernels:
         self, layout: Layout, counts: list[int], wanted: tuple[int, ...], dtype: torch.dtype | None
     ) -> Layout:
         """For tables of at least `counts` rows. They have some to spare, and so serve again."""
-        key = "sparse", wanted, dtype, stream_getter(layout.device)()
+        key = "sparse", wanted, dtype, layout.current_stream()
         sizes = [table.rows for table in layout.cache[key].tables] if key in layout.cache else []
         is_oversized = sum(sizes) > 2 * sum(counts) + 8 * len(counts)
         if not sizes or is_oversized or any(map(gt, counts, sizes)):

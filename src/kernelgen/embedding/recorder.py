@@ -41,10 +41,12 @@ class Recorder:
         self.trained = self.hooked = self.recorded = frozenset[int]()
         self.has_trained_table = self.has_hooked_table = False  # for a compiled graph's guards
         self.is_hidden = False  # from an ordinary optimizer that also holds the tables
-        self.passed_over_by: set[int] = set()  # the ids of those that have stepped since backward
+        self.passed_over_by: tuple[
+            int, ...
+        ] = ()  # the ids of those that have stepped since backward
         self.was_stepped = False
         self.used = set(range(len(kernels.store.tables)))
-        self.on_gradient: Callable[[Batch | None], None] = lambda batch: None
+        self.on_gradient: Callable[[Batch | None], None] | None = None
         self.on_discard: Callable[[], None] = lambda: None
         self._round = self._dropped = 0
         self._only: frozenset[int] | None = None
@@ -105,11 +107,13 @@ class Recorder:
                 self._drop_cleared_batches()
             if self.batches:
                 self._check_room(batch)
-            self.on_gradient(batch)
+            if self.on_gradient is not None:
+                self.on_gradient(batch)
             self.batches.append(batch)
-            for index in self.seen.keys() & batch.tables if self.seen else ():
-                self._own(index).add_batch(batch)
-            self.is_hidden, self.passed_over_by = False, set()
+            if self.seen:
+                for index in self.seen.keys() & batch.tables:
+                    self._own(index).add_batch(batch)
+            self.is_hidden, self.passed_over_by = False, ()
 
     def offer(self, batch: Batch) -> None:
         """Called by a compiled backward, which runs whole whatever autograd was asked for.
@@ -153,8 +157,9 @@ class Recorder:
     def add_gradient(self, index: int, gradient: Tensor) -> None:
         """Called by backward, for any use of a table but a lookup."""
         with self.lock:
-            self.is_hidden, self.passed_over_by = False, set()
-            self.on_gradient(None)
+            self.is_hidden, self.passed_over_by = False, ()
+            if self.on_gradient is not None:
+                self.on_gradient(None)
             self.used.add(index)
             self.gradient_of(index)
             self._own(index).add(gradient)
@@ -178,7 +183,8 @@ class Recorder:
         """Drop every gradient, without a step."""
         with self.lock:
             is_waste = not self.was_stepped and self.has_gradients
-            self.clear()
+            if self.batches or self.seen:
+                self.clear()
             self.on_discard()
         if is_waste:
             self._dropped += 1

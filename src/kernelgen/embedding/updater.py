@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,12 +27,8 @@ from kernelgen.torch_compat.autograd import after_backward, mark_written
 from kernelgen.virtual.row_cache import RowCache
 
 
-class _Part(NamedTuple):
-    """Some tables of a step, and the batch that they take their gradients from."""
-
-    batch: Batch
-    tables: frozenset[int]
-    factors: Tensor | None
+# Some tables of a step, the batch that they take their gradients from, and a factor for each table.
+_Part = tuple[Batch, frozenset[int], Tensor | None]
 
 
 class Updater:
@@ -59,8 +54,8 @@ class Updater:
         self.scaler: GradScaler | None = None
         self.groups: list[ParamGroup] = []
         self.steps_begun = 0
-        self._marked: dict[int, None] = {}
-        self._queued: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()  # by running passes
+        self._marked: dict[int, tuple[int, None]] = {}  # the step that last marked each part
+        self._queued: Callable[[], object] = lambda: None  # the update that a running pass holds
         if in_backward:
             amp.watch_scalers()
         if in_backward or cache is not None:
@@ -89,7 +84,8 @@ class Updater:
 
     def before_lookup(self, trains: bool) -> Reader | None:
         """Sweep if that is due, and return what scales the rows, if anything does."""
-        self._copy_tensor_settings()
+        for group in self.groups:
+            group.copy_tensors()
         store, trained = self._store, self.recorder.trained
         if trains and self.sweeps:
             fault = self.recorder.kernels.forward.faults.record(store.device).tensor
@@ -100,25 +96,20 @@ class Updater:
 
     def step(self, factor: Tensor | None = None) -> None:
         """Update each row once, with the sum of its recorded gradients times `factor`."""
-        self.recorder.was_stepped = True
-        if self._cache is None:
-            self._step(factor)
-        else:
-            self._cache.exclusively(self._step, factor)
-
-    def _step(self, factor: Tensor | None) -> None:
         recorder = self.recorder
+        recorder.was_stepped = True
         while self.in_backward and len(recorder.batches) > 1 and not recorder.seen:
             first = recorder.batches[0]  # each forward pass is a step of its own
-            self._apply(self._parts([first], factor), partial(_forget, recorder.batches, first))
-        self._apply(self._parts(recorder.batches, factor), recorder.clear)
+            self._run(self._parts([first], factor), partial(_forget, recorder.batches, first))
+        if recorder.batches or recorder.seen:
+            self._run(self._parts(recorder.batches, factor), recorder.clear)
 
     def _parts(self, batches: list[Batch], factor: Tensor | None) -> list[_Part]:
         recorder, count = self.recorder, len(self._store.tables)
-        if not recorder.seen and (len(batches) < 2 or len({b.tables for b in batches}) == 1):
+        if not recorder.seen and (len(batches) == 1 or len({b.tables for b in batches}) == 1):
             batch = recorder.kernels.combine(batches)
             factors = None if factor is None else factor.repeat(count)
-            return [] if batch is None else [_Part(batch, batches[0].tables, factors)]
+            return [] if batch is None else [(batch, batches[0].tables, factors)]
         gradients = recorder.gradients()
         if factor is not None:
             scale(gradients, factor)
@@ -129,7 +120,7 @@ class Updater:
         sharing = {g.index: g for g in gradients if g.summed is None and g.batches == batches}
         parts = []
         if (batch := recorder.kernels.combine(batches)) is not None:
-            parts.append(_Part(batch, frozenset(sharing), _factors(sharing, count)))
+            parts.append((batch, frozenset(sharing), _factors(sharing, count)))
         return parts + self._summed_part([g for g in gradients if g.index not in sharing])
 
     def _summed_part(self, gradients: list[TableGradient]) -> list[_Part]:
@@ -152,24 +143,35 @@ class Updater:
         saved = SavedLookup(layout, faults, 0, torch.cat(entries))
         batch = Batch.of(saved, torch.cat([values.reshape(-1) for _, values in found.values()]))
         batch.ordered = saved.entries
-        return [_Part(batch, frozenset(found), None)]
+        return [(batch, frozenset(found), None)]
 
-    def _apply(self, parts: list[_Part], forget_gradients: Callable[[], None]) -> None:
-        """One step. An exception leaves either none of it, or all of it with no gradient waiting."""
+    def _run(self, parts: list[_Part], forget_gradients: Callable[[], None]) -> None:
         if not parts:
             forget_gradients()
-            return None if self.recorder.batches else self.recorder.on_discard()
-        self._copy_tensor_settings()
-        if self._cache is not None:
-            self._cache.make_ready()
+            if not self.recorder.batches:
+                self.recorder.on_discard()
+        elif self._cache is None:
+            self._apply(parts, forget_gradients)
+        else:
+            self._cache.step(partial(self._apply, parts, forget_gradients))
+
+    def _apply(self, parts: list[_Part], forget_gradients: Callable[[], None]) -> bool:
+        """One step. An exception leaves either none of it, or all of it with no gradient waiting.
+
+        Returns whether the gradients of other steps still wait.
+        """
+        for group in self.groups:
+            if group.tensor_names:
+                group.copy_tensors()
+        for number in range(1, len(parts)):  # so that nothing is compiled after the first launch
+            self._kernels(parts[number], number)
         if used := self.recorder.used:  # so that a graph which saved one of them refuses to run
             parameters = self._store.parameters()
-            mark_written(tuple(parameters[at] for part in parts for at in part.tables & used))
-            used.difference_update(*(part.tables for part in parts))
+            mark_written(tuple(parameters[at] for _, tables, _ in parts for at in tables & used))
+            used.difference_update(*(tables for _, tables, _ in parts))
         self.steps_begun += 1
-        self._marked = {}
         try:
-            self._launch(parts, receipts=())
+            self._launch(parts, ())
             forget_gradients()
         except BaseException:
             if self.steps_begun in (receipts := self.state.receipts.view(-1).tolist()):
@@ -178,59 +180,60 @@ class Updater:
                 finally:
                     forget_gradients()
             raise
-        if self._cache is not None:
-            self._cache.after_step(is_last=not self.recorder.batches)
+        return bool(self.recorder.batches)
 
     def _launch(self, parts: list[_Part], receipts: Sequence[int]) -> None:
-        """Run each kernel whose receipt does not show this step. All that can fail comes first."""
-        ticket, row_ids = self.steps_begun, self._store.storage.row_ids
-        ready = [
-            (self._kernels(part, number), part.batch.kernel_arguments(), part.factors)
-            for number, part in enumerate(parts)
-        ]
-        for number, (kernels, arguments, factors) in enumerate(ready):
-            for group, kernel in enumerate(kernels):
-                if not receipts or receipts[number * len(kernels) + group] != ticket:
-                    kernel(
-                        **arguments,
+        """Run each kernel whose receipt does not show this step."""
+        ticket, row_ids, launches = self.steps_begun, self._store.storage.row_ids, 0
+        for number, part in enumerate(parts):
+            batch, tables, factors = part
+            saved, entries = batch.saved, batch.sorted_entries()
+            for group, kernel in enumerate(self._kernels(part, number)):
+                if not receipts or receipts[launches] != ticket:
+                    (kernel if saved.winners is None else partial(kernel, winners=saved.winners))(
+                        entries=entries,
+                        routes=saved.routes,
+                        gradient=batch.gradient,
                         factors=factors,
                         row_ids=row_ids[group],
+                        fault=saved.faults.tensor,
                         stochastic=self.state.stochastic_rounding,
                         ticket=ticket,
                     )
-        for number, (batch, tables, _) in enumerate(parts if self._cache is not None else ()):
-            if self._cache is not None and number not in self._marked:
-                fault = batch.saved.faults.tensor
-                self._marked[number] = self._cache.mark_updated(
-                    batch.sorted_entries(), tables, fault
+                launches += 1
+            if self._cache is not None and self._marked.get(number, (0,))[0] != ticket:
+                # One statement, so that no exception can come between the launch and its note.
+                self._marked[number] = (
+                    ticket,
+                    self._cache.mark(entries, tables, saved.faults.tensor),
                 )
 
     def _kernels(self, part: _Part, number: int) -> list[Kernel]:
         """For each group of tables. The first kernel of a step's first part counts the step."""
-        storage, state, batch = self._store.storage, self.state, part.batch
-        is_max = batch.saved.winners is not None
-        key = part.tables, batch.gradient.dtype, is_max, number
-        if key not in storage.kernels:
-            layout, gradient = storage.layout, DType.parse(batch.gradient.dtype)
-            storage.kernels[key] = [
+        storage, (batch, tables, _) = self._store.storage, part
+        key = tables, batch.gradient.dtype, batch.saved.winners is None, number
+        kernels: list[Kernel] | None = storage.kernels.get(key)
+        if kernels is None:
+            layout, state = storage.layout, self.state
+            gradient, is_max = DType.parse(batch.gradient.dtype), batch.saved.winners is not None
+            kernels = storage.kernels[key] = [
                 bind(
                     Update(state.rule, DType.parse(group.dtype), gradient, is_max),
                     layout.device,
                     "update",
                     weights=storage.flats[at],
                     **state.kernel_arguments(state.flats[at]),
-                    **update_arguments(layout, group, part.tables),
+                    **update_arguments(layout, group, tables),
                     receipt=state.receipts[number * len(layout.groups) + at],
                     advance=int(number == at == 0),
                 )
                 for at, group in enumerate(layout.groups)
             ]
-        kernels: list[Kernel] = storage.kernels[key]
         return kernels
 
     def _meet_gradient(self, batch: Batch | None) -> None:
         if self.in_backward:
-            if self.recorder.batches and not self._queued:  # a pass failed before its update
+            if self.recorder.batches and self._queued() is None:  # a pass failed before its update
                 self.recorder.clear()
             if self.scaler is None and amp.is_scaler_in_use():
                 raise RuntimeError(
@@ -242,7 +245,7 @@ class Updater:
             if batch is not None:
                 batch.saved.faults.poll()
             # Not at once, since the rest of this pass may read the rows, or add to their gradient.
-            self._queued.add(callback := partial(self._step_in_backward))
+            self._queued = weakref.ref(callback := partial(self._step_in_backward))
             after_backward(callback)
         if batch is not None and self._cache is not None:
             self._cache.hold(batch.saved)
@@ -260,11 +263,6 @@ class Updater:
                 recorder.was_stepped = True
                 return recorder.discard()
             self.step(loss_scale.double().reciprocal().to(device, torch.float32).reshape(()))
-
-    def _copy_tensor_settings(self) -> None:
-        for group in self.groups:
-            if group.tensor_names:
-                group.copy_tensors()
 
 
 def _forget(batches: list[Batch], batch: Batch) -> None:

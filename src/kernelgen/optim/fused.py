@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import cache
+from operator import is_not
 from typing import Any, ClassVar
 
 import torch
@@ -140,22 +141,23 @@ class FusedOptimizer(BareOptimizer):
         return self.updater.recorder.has_gradients
 
     def update(self) -> None:
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(self._update)()  # type: ignore[no-untyped-call]
-        else:
-            self._update()
+        if is_tracing():
+            if torch.compiler.is_compiling():
+                return torch.compiler.disable(self._update)()  # type: ignore[no-untyped-call,no-any-return]
+            refuse_tracing("a fused optimizer's step")
+        self._update()
 
     def _update(self) -> None:
-        engine, updater = self.bags.engine, self.updater
+        engine, updater, groups = self.bags.engine, self.updater, self.param_groups
         if engine.updater is not updater:
             raise RuntimeError("another optimizer has been attached to these tables since this one")
-        if is_tracing():
-            refuse_tracing("a fused optimizer's step")
-        if list(map(id, self.param_groups)) != list(map(id, updater.groups)):  # they were replaced
-            self._configure(self.rule, self._checked_groups(self.rule, self.param_groups))
+        if len(groups) != len(updater.groups) or any(map(is_not, groups, updater.groups)):
+            self._configure(self.rule, self._checked_groups(self.rule, groups))
         with engine.lock:
-            engine.refresh()
-            engine.forward_pass.faults.poll()
+            if engine.store.may_have_changed:
+                engine.refresh()
+            if not engine.store.storage.is_on_host:  # there a lookup raises its own faults
+                engine.forward_pass.faults.poll()
             updater.step()
 
     def checkpoint(self) -> dict[str, Any]:

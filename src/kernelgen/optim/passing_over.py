@@ -64,7 +64,7 @@ def _call_closure(closure: Callable[[], Any], recorders: set[Recorder]) -> Any:
 def _after_step(optimizer: Optimizer, arguments: object, keywords: object) -> None:
     for recorder in (recorders := _recorders(optimizer)):
         recorder.is_hidden = False
-        recorder.passed_over_by.add(id(optimizer))
+        recorder.passed_over_by = (*{*recorder.passed_over_by, id(optimizer)},)
     if recorders and "zero_grad" not in vars(optimizer):
         vars(optimizer)["zero_grad"] = partial(_zero_grad, weakref.ref(optimizer))
 

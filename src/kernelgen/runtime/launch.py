@@ -25,6 +25,20 @@ _POINTER = struct.Struct("P")
 _importing = threading.RLock()  # so that no thread is given a module that another is still running
 
 
+class _Scratch(threading.local):
+    """A small workspace for host kernels. They end before they return, so it can serve them all."""
+
+    BYTES = 64 << 10
+
+    def __init__(self) -> None:
+        self.memory = bytearray(self.BYTES + 64)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        self.pointer = _POINTER.pack(address + -address % 64)
+
+
+_scratch = _Scratch()
+
+
 def import_file(path: Path) -> ModuleType:
     """Import a rendered module, once, from wherever it was written."""
     name = f"kernelgen_{path.stem}_{digest(path.resolve())}"
@@ -85,13 +99,16 @@ class Library:
         measure = library[f"{name}_workspace"]
         measure.argtypes, measure.restype = (ctypes.c_char_p,), ctypes.c_int64
         no_workspace, new_bytes = _POINTER.pack(0), allocator(torch.uint8, device)
+        scratch_bytes = _Scratch.BYTES if runtime.backend.device_type == "cpu" else 0
 
         def launch_with_workspace(*fields: float) -> None:
             packed = pack(*fields)
             arguments = packed + no_workspace
-            if size := measure(arguments):
+            if (size := measure(arguments)) > scratch_bytes:
                 memory = new_bytes(size)
                 arguments = packed + _POINTER.pack(memory.data_ptr())
+            elif size:
+                arguments = packed + _scratch.pointer
             if status := export(arguments, stream()):
                 raise failure(status)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kernelgen.genscript.operators.embedding import MAX_KEYS, NO_PADDING, SEGMENT, TABLE
+from kernelgen.runtime.streams import stream_getter
 from kernelgen.tables.table import Table
 
 CACHE_LINE = 32  # in elements
@@ -122,6 +123,7 @@ class Layout:
     ) -> None:
         self.tables, self.feature_tables = tuple(tables), tuple(feature_tables)
         self.device, self.table_alignment = device, table_alignment
+        self.current_stream = stream_getter(device)
         # Each table's last key stands for its absent ids.
         self.first_keys = first_keys = [0, *accumulate(table.rows + 1 for table in tables)]
         if (last_key := first_keys[-1] - 1) > MAX_KEYS:

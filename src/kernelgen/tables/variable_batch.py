@@ -15,7 +15,6 @@ from torch import Tensor
 from kernelgen.genscript.operators.embedding import SEGMENT
 from kernelgen.runtime.devices import is_capturing
 from kernelgen.runtime.memory import allocator
-from kernelgen.runtime.streams import stream_getter
 from kernelgen.tables.layout import Group, Layout
 
 # For each feature, its number of bags from each rank, or just one number.
@@ -65,7 +64,6 @@ class VariableBatches:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = weakref.proxy(layout)  # it holds this object in its cache
-        self._current_stream = stream_getter(layout.device)
         self._plans: dict[tuple[int, ...], Plan] = {}
         self._captured: list[Plan] = []  # a CUDA graph holds their addresses
         self._planners: dict[int, _Planner] = {}  # by the number of ranks
@@ -73,7 +71,7 @@ class VariableBatches:
     def plan(self, batch_sizes: BatchSizes, bags: int) -> Plan:
         features = len(self._layout.feature_tables)
         sizes = tuple(flatten(batch_sizes, features))
-        is_captured, stream = is_capturing(self._layout.device), self._current_stream()
+        is_captured, stream = is_capturing(self._layout.device), self._layout.current_stream()
         plan = self._plans.get(sizes)
         if plan is None or not (is_captured or plan.stream is stream):
             if is_captured:

@@ -1,6 +1,7 @@
 """The state of the autograd engine, and the versions by which it notices a changed tensor."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,16 +11,19 @@ _engine: Any = torch.autograd.Variable._execution_engine
 
 # Takes a tuple of tensors. The public `increment_version` adds a Python call to every launch.
 mark_written: Callable[[tuple[Tensor, ...]], None] = torch._C._increment_version
-any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+# Rises with each change in place. A tensor made in inference mode has none, and raises.
+version_of: Callable[[Tensor], int] = attrgetter("_version")
 # These three may only be called during a backward pass.
 after_backward: Callable[[Callable[[], object]], None] = _engine.queue_callback
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 
-def version_of(tensor: Tensor) -> int:
-    """Rises with each change in place. A tensor made in inference mode has none, and raises."""
-    return tensor._version
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply`, less its preparation for `torch.func`, which is a fifth of a small call."""
+    directly: Callable[..., Tensor] = super(torch.autograd.Function, function).apply
+    is_transformed = torch._C._are_functorch_transforms_active
+    return lambda *arguments: (function.apply if is_transformed() else directly)(*arguments)
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., object]]:

@@ -48,7 +48,7 @@ class BareOptimizer(torch.optim.Optimizer):
             or len(_global_optimizer_post_hooks) > idle
         ):
             return self.profile_hook_step(BareOptimizer._step)(self, closure)
-        return self._step(closure)
+        return self.update() if closure is None else self._step(closure)
 
     # This keeps torch from wrapping `step`, since its wrapper takes longer than a small update.
     step.hooked = True  # type: ignore[attr-defined]

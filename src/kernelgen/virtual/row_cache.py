@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kernelgen.runtime.devices import is_capturing
+from kernelgen.runtime.interrupts import uninterrupted
 from kernelgen.stores.manifest import StoreFull
 from kernelgen.stores.records import WEIGHTS, Field, state_column
 from kernelgen.tables.forward import ForwardPass, Reader
@@ -170,8 +171,9 @@ class RowCache:
 
     def release(self) -> None:
         """No gradient is waiting any more."""
-        self._pinning.held.clear()
-        self._trim()
+        if self._may_exceed_limits or self._pinning.held:
+            self._pinning.held.clear()
+            self._trim()
 
     def refuse_gradients(self, tables: Collection[int]) -> None:
         if cached := self.tables.keys() & tables:
@@ -198,17 +200,21 @@ class RowCache:
         tables = {index: rows for index, rows in self.tables.items() if index in trained}
         sweep_where_due(self._state, tables, fault)
 
-    def mark_updated(self, entries: Tensor, trained: Collection[int], fault: Tensor) -> None:
+    def mark(self, entries: Tensor, trained: Collection[int], fault: Tensor) -> None:
         """Note that the rows of these sorted entries have changed."""
         assert self._resolver is not None
         self._committer.has_stepped = True
         return self._resolver.mark(entries, trained, fault)
 
-    def after_step(self, is_last: bool) -> None:
-        """`is_last` says that no other gradient is waiting."""
-        self._pinning.steps += 1
-        if is_last:
-            self.release()
+    @uninterrupted
+    def step(self, update: Callable[[], bool]) -> None:
+        """`update` changes the slabs, and says whether other gradients are still waiting."""
+        with self.turns.streams:
+            self.make_ready()
+            is_waiting = update()
+            self._pinning.steps += 1
+            if not is_waiting:
+                self.release()
         for rows in self.virtual.values():
             every = rows.table.eviction.every if rows.table.eviction else None
             if every and self._state is not None and int(self._state.clock[0]) % every == 0:
