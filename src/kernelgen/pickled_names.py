@@ -10,6 +10,8 @@ from typing import Any
 _MOVED = {
     "embedding.fused": {"_rebuild": "optim.fused:rebuild"},
     "embedding.table": {"Table": "tables.table:Table"},
+    "fbgemm.checkpoints": {"Flat": "fbgemm.flat_buffers:Flat"},
+    "fbgemm.packed": {"PackedBags": "fbgemm.bags:PackedBags"},
     "virtual.eviction": {"Eviction": "tables.eviction:Eviction"},
     "virtual.module": {"Copied": "embedding.bags:CopiedRows"},
     "virtual.table": {

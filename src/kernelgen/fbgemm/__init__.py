@@ -28,8 +28,8 @@ from kernelgen.fbgemm.options import (
     TailIdThreshold,
     UserEnabledConfigDefinition,
 )
-from kernelgen.fbgemm.stored import DoesNotHavePrefix
 from kernelgen.fbgemm.training import SplitTableBatchedEmbeddingBagsCodegen
+from kernelgen.fbgemm.views import DoesNotHavePrefix
 from kernelgen.tables.tiers import BackendType
 
 OptimType = EmbOptimType

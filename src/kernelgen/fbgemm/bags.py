@@ -27,13 +27,21 @@ class PackedBags(EmbeddingBags):
 
     table_alignment = 1
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.engine.allows_stale_rows = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.engine.allows_stale_rows = True
+
     def reset_parameters(self) -> None:
         for weights in self.weights:
             weights.zero_()
 
 
 class FlatStore(TableStore):
-    """Its holder has all the tables in one parameter, `weights`, which the kernels read in place."""
+    """Its holder has all the tables in one parameter, `weights`, which kernels read in place."""
 
     def parameters(self) -> list[nn.Parameter]:
         return [parameters_of(self.holder)["weights"]]
@@ -92,7 +100,7 @@ class FlatBags(nn.Module):
         nn.Module.__init__(self)  # by name, since a subclass may also derive from FBGEMM's class
         if not tables or ((pooling == "none" or sparse) and len({t.dim for t in tables}) > 1):
             raise ValueError(
-                "embedding_specs must list tables, of one dim for PoolingMode.NONE or OptimType.NONE"
+                "embedding_specs needs tables, of one dim for PoolingMode.NONE or OptimType.NONE"
             )
         self.tables = tuple(replace(table, padding_id=PRUNED_ID) for table in tables)
         self.feature_table_map = list(checked_features(feature_tables, tables, pooling))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kernelgen.fbgemm.enums import BoundsCheckMode, SparseType
+from kernelgen.torch_compat.modules import submodules_of
 
 PRUNED_ID = -1
 Device = str | int | torch.device | None
@@ -36,7 +37,7 @@ def device_from(device: Device, use_cpu: bool) -> torch.device:
 
 
 def table_names_from(names: Sequence[str] | None, count: int) -> list[str]:
-    """FBGEMM's are only labels, which may be empty, repeat, or hold a dot."""
+    """FBGEMM's names are only labels, which may be empty, repeat, or hold a dot."""
     labels = [str(name).replace(".", "_") for name in names or ()]
     if len(set(labels) - {""}) == len(labels) == count:
         return labels
@@ -73,9 +74,8 @@ class BoundsChecked(nn.Module):
         return torch.tensor([count], device=self.current_device)
 
     def _warn_of_skipped_ids(self) -> None:
-        """Once. It waits for the device, so forward only calls it on the CPU."""
-        bags: Any = self._modules["bags"]
-        if self._is_to_warn and bags.skipped_ids:
+        """It warns only once. It waits for the device, so forward only calls it on the CPU."""
+        if self._is_to_warn and submodules_of(self)["bags"].skipped_ids:
             self._is_to_warn = False
             message = "ids out of range have been skipped; bounds_check_warning counts them"
             warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,6 +1,5 @@
 """Tables in one ordinary parameter, for any optimizer to train."""
 
-from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
@@ -10,6 +9,7 @@ from kernelgen.fbgemm.bags import FlatBags
 from kernelgen.fbgemm.base import device_from, float_type, unsupported
 from kernelgen.fbgemm.batches import with_feature_mask
 from kernelgen.fbgemm.enums import PoolingMode, SparseType
+from kernelgen.fbgemm.state_dict import feature_layout
 from kernelgen.tables.table import Table
 
 
@@ -42,8 +42,8 @@ class DenseTableBatchedEmbeddingBagsCodegen(FlatBags):
         self.output_dtype = SparseType(output_dtype).as_int()
         dims = [tables[index].dim for index in features]
         self.total_D, self.max_D = sum(dims), max(dims)
-        buffers = feature_layout(tables, features)
-        buffers["weights_offsets"] = torch.tensor([starts[index] for index in features])
+        buffers = feature_layout(embedding_specs, features)
+        buffers["weights_offsets"] = torch.tensor([starts[at] for at in features], device="cpu")
         for name, values in buffers.items():  # only so that checkpoints have FBGEMM's keys
             self.register_buffer(name, values.to(device))
 
@@ -69,13 +69,3 @@ class DenseTableBatchedEmbeddingBagsCodegen(FlatBags):
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
         for weights in self.split_embedding_weights():
             weights.uniform_(min_val, max_val)
-
-
-def feature_layout(tables: Sequence[Table], features: Sequence[int]) -> dict[str, Tensor]:
-    """How FBGEMM's checkpoints describe the features."""
-    dims, first_rows = [tables[i].dim for i in features], [0, *accumulate(t.rows for t in tables)]
-    return {
-        "D_offsets": torch.tensor([0, *accumulate(dims)], dtype=torch.int32),
-        "feature_dims": torch.tensor(dims),
-        "hash_size_cumsum": torch.tensor([*(first_rows[i] for i in features), first_rows[-1]]),
-    }

@@ -1,18 +1,33 @@
 """Turns FBGEMM's specs and cache options into tables."""
 
 import math
-from types import SimpleNamespace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
 from kernelgen.fbgemm.base import PRUNED_ID, float_type, table_names_from, unsupported
-from kernelgen.fbgemm.enums import EmbeddingLocation, SparseType
+from kernelgen.fbgemm.enums import ComputeDevice, EmbeddingLocation, SparseType
+from kernelgen.tables.holder import reserved_names
 from kernelgen.tables.table import HostTable, Table
 
 _ROWS_PER_CACHE_SET = 32
 
 
-def tables_from(given: SimpleNamespace, device: torch.device) -> list[Table]:
+@dataclass(frozen=True)
+class TableConfig:
+    """The training adapter's arguments that describe its tables."""
+
+    embedding_specs: Sequence[tuple[int, int, EmbeddingLocation, ComputeDevice]]
+    table_names: Sequence[str] | None
+    weights_precision: SparseType
+    cache_precision: SparseType | None
+    cache_load_factor: float
+    cache_sets: int
+    enforce_hbm: bool
+
+
+def tables_from(given: TableConfig, device: torch.device) -> list[Table]:
     specs = [(rows, dim, EmbeddingLocation(where)) for rows, dim, where, _ in given.embedding_specs]
     dtype = float_type("weights_precision", given.weights_precision)
     cached = sum(rows for rows, _, where in specs if where is EmbeddingLocation.MANAGED_CACHING)
@@ -21,8 +36,11 @@ def tables_from(given: SimpleNamespace, device: torch.device) -> list[Table]:
     share = given.cache_load_factor
     if given.cache_sets > 0 and cached:
         share = given.cache_sets * _ROWS_PER_CACHE_SET / cached
+    # FBGEMM takes any label, such as "training", but a parameter cannot have every name.
+    labels = table_names_from(given.table_names, len(specs))
+    taken = reserved_names(labels)
+    names = table_names_from([f"{n}_table" if n in taken else n for n in labels], len(specs))
     tables = []
-    names = table_names_from(given.table_names, len(specs))
     for (rows, dim, location), name in zip(specs, names, strict=True):
         unsupported(EmbeddingLocation=location is EmbeddingLocation.MTIA)
         shape = (rows or 1, dim, name, dtype, PRUNED_ID)  # a shard may have no rows

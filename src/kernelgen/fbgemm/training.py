@@ -1,17 +1,18 @@
 """FBGEMM's training module, as an `EmbeddingBags` whose fused optimizer updates in backward."""
 
-from types import SimpleNamespace
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.compiler import is_compiling
 
-from kernelgen.fbgemm import options
+from kernelgen.fbgemm import flat_buffers, options
 from kernelgen.fbgemm.bags import FlatBags, PackedBags
-from kernelgen.fbgemm.base import Device, device_from, float_type, unsupported
+from kernelgen.fbgemm.base import BoundsChecked, Device, device_from, float_type, unsupported
 from kernelgen.fbgemm.batches import scatter_blocks, with_feature_mask
-from kernelgen.fbgemm.caches import CacheControls
 from kernelgen.fbgemm.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -22,24 +23,30 @@ from kernelgen.fbgemm.enums import (
     SparseType,
     WeightDecayMode,
 )
-from kernelgen.fbgemm.optimizers import Default, choose
-from kernelgen.fbgemm.placement import tables_from
+from kernelgen.fbgemm.optimizers import SPECS_SAVED_WITHOUT_STEP, Default, OptimizerConfig, choose
+from kernelgen.fbgemm.placement import TableConfig, tables_from
+from kernelgen.fbgemm.state_dict import OPTIONAL_KEYS, checked_load, entries
+from kernelgen.fbgemm.views import STATE_ORDER, DoesNotHavePrefix, Views
+from kernelgen.genscript.optimizers import Adam, CounterDecay
+from kernelgen.optim import FusedOptimizer
+from kernelgen.runtime.interrupts import uninterrupted
+from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names
 from kernelgen.tables.table import HostTable
+from kernelgen.torch_compat.amp import current_scale
+from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks, submodules_of
 
 _HYPER_PARAMETERS = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
-# FBGEMM's checkpoints have no step count for these specs.
-_UNCOUNTED = (
-    *("SGD", "Adagrad", "RowwiseAdagrad", "LARS"),
-    *("CounterRowwiseAdagrad", "CowClipRowwiseAdagrad"),
-)
 
 
-class SplitTableBatchedEmbeddingBagsCodegen(CacheControls):
+class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
     """Takes FBGEMM's arguments; docs/fbgemm.md lists what becomes of each.
 
     `optimizer` may also be a spec, or a class of `kernelgen.optim`. Further keywords are then its
-    fields. `bags` and `fused` are the module and the optimizer that do the work.
+    fields. `bags` and `fused` are the module and the optimizer that do the work. `scaler` is the
+    `GradScaler` that scales the loss, if one does.
     """
+
+    fused: FusedOptimizer | None  # None under OptimType.NONE
 
     def __init__(
         self,
@@ -97,9 +104,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(CacheControls):
         ar_alpha: float = Default(0.0),
         ema_beta: float = Default(0.99),
         min_shrinkage: float = Default(0.1),
+        scaler: GradScaler | None = None,
         **fields: Any,
     ) -> None:
-        given = SimpleNamespace(**locals())
         nn.Module.__init__(self)  # by name, since a subclass may also derive from FBGEMM's class
         unsupported(
             enable_raw_embedding_streaming=enable_raw_embedding_streaming,
@@ -122,41 +129,52 @@ class SplitTableBatchedEmbeddingBagsCodegen(CacheControls):
                 "embedding_specs must list tables that are all for CPU or all for CUDA"
             )
         device = device_from(device, ComputeDevice.CPU in computers)
-        tables, pooling = self._tables(given, device), self.pooling_mode.name.lower()
-        dtype = float_type("output_dtype", output_dtype)
-        bad_ids = self._read_bounds_check_mode(bounds_check_mode)
-        self.fused, self._saves_iter, self._shares_counter = None, False, False
-        if self.optimizer is EmbOptimType.NONE:
+        cache = cache_precision, cache_load_factor, cache_sets
+        placement = TableConfig(
+            embedding_specs, table_names, weights_precision, *cache, enforce_hbm
+        )
+        tables, has_optimizer = self._tables(placement, device), self.optimizer != EmbOptimType.NONE
+        if not has_optimizer:
             unsupported(gradient_clipping=gradient_clipping)
             if fields or any(isinstance(table, HostTable) for table in tables):
-                raise ValueError(
-                    "OptimType.NONE needs DEVICE tables, and takes no further keywords"
-                )
-            self.bags = FlatBags(
-                tables,
-                pooling,
-                device,
-                feature_tables=features,
-                output_dtype=dtype,
-                bad_ids=bad_ids,
-                sparse=True,
+                raise ValueError("OptimType.NONE needs DEVICE tables, and no further keywords")
+        self.bags = (PackedBags if has_optimizer else FlatBags)(
+            tables,
+            self.pooling_mode.name.lower(),
+            device,
+            feature_tables=features,
+            output_dtype=float_type("output_dtype", output_dtype),
+            bad_ids=self._read_bounds_check_mode(bounds_check_mode),
+            sparse=not has_optimizer,
+        )
+        self.fused, self._saves_iter = None, False
+        if has_optimizer:
+            numbers = {"lr": learning_rate, "eps": eps, "momentum": momentum, "eta": eta}
+            numbers |= {"beta1": beta1, "beta2": beta2, "weight_decay": weight_decay}
+            numbers |= {"max_norm": max_norm, "ar_alpha": ar_alpha, "ema_beta": ema_beta}
+            config = OptimizerConfig(
+                optimizer=self.optimizer,
+                numbers=numbers | {"min_shrinkage": min_shrinkage},
+                max_gradient=self._max_gradient,
+                weight_decay_mode=WeightDecayMode(weight_decay_mode),
+                state_dtypes=optimizer_state_dtypes or {},
+                counter_based_regularization=counter_based_regularization,
+                cowclip_regularization=cowclip_regularization,
+                global_weight_decay=global_weight_decay,
+                emainplace=emainplace_mode or options.EmainplaceModeDefinition(),
+                ensemble=ensemble_mode or options.EnsembleModeDefinition(),
+                extra=extra_optimizer_config or options.UserEnabledConfigDefinition(),
+                fields=fields,
             )
-        else:
-            kind, settings = choose(given, fields)
-            self.bags = PackedBags(
-                tables,
-                pooling,
-                device,
-                feature_tables=features,
-                output_dtype=dtype,
-                bad_ids=bad_ids,
-            )
+            kind, settings = choose(config)
             settings.setdefault("seed", torch.initial_seed())  # FBGEMM draws nothing here
             self.fused = kind(
                 self.bags, in_backward=True, stochastic_rounding=stochastic_rounding, **settings
             )
-            self._saves_iter = isinstance(optimizer, type) or kind.__name__ not in _UNCOUNTED
-            self._shares_counter = len(self._table_wide_states().get("largest_counter", ())) > 1
+            is_own = isinstance(optimizer, type)
+            self._saves_iter = is_own or kind.declared.rule not in SPECS_SAVED_WITHOUT_STEP
+        self.scaler = scaler
+        self._shares_counter = len(self._views.table_states().get("largest_counter", ())) > 1
         self.dims = [table.dim for table in tables]
         self.total_D, self.max_D = sum(self.dims[index] for index in features), max(self.dims)
         self._uncounted_lookups = torch.zeros(len(tables), 2, dtype=torch.int64, device="cpu")
@@ -174,18 +192,19 @@ class SplitTableBatchedEmbeddingBagsCodegen(CacheControls):
         vbe_output: Tensor | None = None,
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
-        bags: Any = self._modules["bags"]
         sizes, weights = batch_size_per_feature_per_rank, per_sample_weights
         if feature_requires_grad is not None and weights is not None:
             features = len(self.feature_table_map)
             weights = with_feature_mask(weights, feature_requires_grad, offsets, features, sizes)
-        look_up = bags.forward
-        output: Tensor = look_up(indices, offsets, weights, batch_sizes=sizes)
-        if self._max_gradient is not None and weights is not None and weights.requires_grad:
-            _clip_gradient(output, self._max_gradient)
-        if self._shares_counter:
-            self._share_largest_counter()
-        if output.is_cpu and not is_compiling():
+        bags = submodules_of(self)["bags"]
+        output: Tensor = bags.forward(indices, offsets, weights, batch_sizes=sizes)
+        clips = self._max_gradient is not None and weights is not None and weights.requires_grad
+        if clips and output.requires_grad:
+            output.register_hook(partial(_clipped, self._max_gradient, self.scaler))  # type: ignore[no-untyped-call]
+        if self._shares_counter:  # FBGEMM has one for all the tables, and the spec one for each
+            largest = self._views.table_states()["largest_counter"]
+            largest.copy_(largest.max())
+        if self._is_to_warn and output.is_cpu and not is_compiling():
             self._warn_of_skipped_ids()
         if vbe_output is None and vbe_output_offsets is None:
             return output
@@ -200,23 +219,78 @@ class SplitTableBatchedEmbeddingBagsCodegen(CacheControls):
         for weights in self.split_embedding_weights():
             weights.uniform_(min_val, max_val)
 
+    def split_embedding_weights(self) -> list[Tensor]:
+        """A writable [rows, dim] view of each table."""
+        return self._views.weights()
+
+    def split_optimizer_states(self) -> list[list[Tensor]]:
+        """For each table, views of those it has of momentum1, momentum2, prev_iter, row_counter."""
+        self._require_optimizer()
+        return [list(views) for views in zip(*self._views.row_states().values(), strict=True)]
+
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
         """For each table, its states under the names that FBGEMM gives them here."""
-        optimizer, states = self._require_optimizer(), self._states()
+        rule, states = self._require_optimizer().rule, self._views.row_states()
         names = {"momentum1": "sum", "momentum2": "sparse_ema"}
         if isinstance(self.optimizer, type):
-            names, states = {}, states | self._table_wide_states()
-        elif "beta1" in optimizer.defaults:
+            names = {}
+            states |= {name: list(own[:, None]) for name, own in self._views.table_states().items()}
+        elif issubclass(rule.rule, Adam):
             names = {"momentum1": "exp_avg", "momentum2": "exp_avg_sq"}
-        switches = {each.name: getattr(each.value, "name", "") for each in optimizer.rule.switches}
-        counts = "prev_iter" in states and (
-            self._saves_iter or switches.get("weight_decay_mode") == "ADAGRADW"
-        )
+        is_adagradw = any(each.value is CounterDecay.ADAGRADW for each in rule.switches)
+        has_step = "prev_iter" in states and (self._saves_iter or is_adagradw)
         return [
-            {names.get(n, n): torch.atleast_1d(v) for n, v in zip(states, views, strict=True)}  # type: ignore[no-untyped-call]
-            | ({"iter": self.iter} if counts else {})
+            {names.get(name, name): view for name, view in zip(states, views, strict=True)}
+            | ({"iter": self.iter} if has_step else {})
             for views in zip(*states.values(), strict=True)
         ]
+
+    def get_states(self, prefix: str) -> flat_buffers.Flat:
+        return self._views.flat(prefix)
+
+    def get_all_states(self) -> list[flat_buffers.Flat]:
+        return [self.get_states(name) for name in ("weights", *self._views.row_states())]
+
+    def get_optimizer_buffer(self, state: str) -> Tensor:
+        self._require_optimizer()
+        if (buffer := self._entries().get(state)) is None:
+            raise ValueError(f"there is no optimizer buffer {state!r}")
+        return buffer
+
+    def __getattr__(self, name: str) -> Any:
+        """Serves `weights_dev`, `momentum1_host`, `weights_physical_offsets` and their kin."""
+        prefix, _, part = name.replace("_physical_", "_").rpartition("_")
+        if part not in flat_buffers.PARTS or prefix not in ("weights", *STATE_ORDER):
+            return super().__getattr__(name)
+        if name == "weights_dev" and self.fused is None:
+            return self.bags.weights
+        try:
+            flat = self.get_states(prefix)
+        except DoesNotHavePrefix:
+            raise AttributeError(f"this optimizer has no {prefix}") from None
+        if "_physical_" in name:
+            return getattr(flat, part).tolist()
+        return flat_buffers.entries(prefix, flat, self.feature_table_map)[name]
+
+    @property
+    def scaler(self) -> GradScaler | None:
+        """The one by which the update unscales its gradient, and skips an overflow."""
+        return None if self.fused is None else self.fused.scaler
+
+    @scaler.setter
+    def scaler(self, scaler: GradScaler | None) -> None:
+        if self.fused is not None:  # otherwise the user's optimizer meets the scaler as usual
+            self.fused.scaler = scaler
+
+    @property
+    def iter(self) -> Tensor:
+        """A writable view of the number of updates so far."""
+        return self._require_optimizer().updater.state.clock[:1]
+
+    def set_optimizer_step(self, step: int) -> None:
+        optimizer = self._require_optimizer()
+        optimizer.step_count = step
+        optimizer.updater.state.swept.zero_()
 
     def get_learning_rate(self) -> float:
         return float(self._require_optimizer().param_groups[0].get("lr", 0.0))
@@ -253,16 +327,103 @@ class SplitTableBatchedEmbeddingBagsCodegen(CacheControls):
             for values in (weights[index], *(states[index] if states else ())):
                 values.index_fill_(0, rows.to(values.device, torch.int64), 0)
 
-    def _tables(self, given: SimpleNamespace, device: torch.device) -> list[Any]:
-        return tables_from(given, device)
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        forward_stream: object = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+    ) -> None:
+        """Start reading the rows that a later batch will miss. It never changes a result."""
+        if self.fused is not None:
+            self.bags.prefetch(indices, offsets, batch_sizes=batch_size_per_feature_per_rank)
 
-    def _share_largest_counter(self) -> None:
-        """FBGEMM has one `max_counter` for all the tables, where the spec has one for each."""
-        views = self._table_wide_states()["largest_counter"]
-        torch._foreach_copy_(views, [torch.stack(views).max()] * len(views))
+    def flush(self) -> None:
+        """Bring views of cached tables up to date. What is then written to them counts."""
+        if self.fused is not None:
+            self.bags.flush()
+
+    def reset_cache_states(self) -> None:
+        self.flush()
+
+    def get_table_wise_cache_miss(self) -> Tensor:
+        """For each feature, the misses of its table."""
+        return self._views.cache_counts()[self.feature_table_map, 1]
+
+    def get_uvm_cache_stats(self, use_local_cache: bool = False) -> Tensor:
+        """Requested ids and misses, at their `UVMCacheStatsIndex`. The other places hold 0."""
+        requested, misses = (self._views.cache_counts() - self._uncounted_lookups).sum(0).tolist()
+        return torch.tensor([0, requested, 0, misses, 0, 0])
+
+    def reset_uvm_cache_stats(self) -> None:
+        self._uncounted_lookups = self._views.cache_counts()
+
+    def print_uvm_cache_stats(self, use_local_cache: bool = False) -> None:
+        _, requested, _, misses, _, _ = self.get_uvm_cache_stats().tolist()
+        print(f"{misses:,} of {requested:,} ids missed the cache")
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        """Has FBGEMM's keys in place of those of `self.bags`."""
+        saved = super().state_dict(*arguments, **keywords)
+        prefix = arguments[1] if len(arguments) > 1 else keywords.get("prefix", "")
+        for key in [key for key in saved if key.startswith(f"{prefix}bags.")]:
+            del saved[key]
+        return saved
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """torch would load the keys that are there before it complained of the others."""
+        if strict and isinstance(state_dict, Mapping) and not has_load_hooks(self):
+            own, saved = (
+                [k for k in d if k not in OPTIONAL_KEYS] for d in (self.state_dict(), state_dict)
+            )
+            refuse_checkpoint(wrong_names(own, saved), RuntimeError)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self.current_device.type != "meta":
+            self._warn_of_skipped_ids()
+        super().save_tensors(saved, prefix, keep_vars)
+        saved.update({prefix + key: values for key, values in self._entries().items()})
+
+    @uninterrupted
+    def load_tensors(self, loading: Loading) -> None:
+        prefix, own = loading.prefix, self._entries().keys() | OPTIONAL_KEYS
+        saved = {k: loading.saved.pop(prefix + k) for k in own if prefix + k in loading.saved}
+        loading.missing += sorted(prefix + key for key in own - OPTIONAL_KEYS - saved.keys())
+        self.bags.check()
+        with self.bags.engine.lock:
+            load = checked_load(self._views, self.feature_table_map, saved)
+            if loading.assigns and self.current_device.type == "meta":
+                self.to_empty(device=saved["weights_dev"].device)
+                load = checked_load(self._views, self.feature_table_map, saved)
+            load()
+        loading.load_rest()
+        # torch goes on to load `self.bags`. Given its own parameters, that copies nothing.
+        self.bags.state_dict(destination=loading.saved, prefix=f"{prefix}bags.", keep_vars=True)
+
+    @property
+    def _views(self) -> Views:
+        return Views(self.bags, self.fused, self.embedding_specs)
+
+    def _entries(self) -> dict[str, Tensor]:
+        return entries(self._views, self.feature_table_map, self.iter if self._saves_iter else None)
+
+    def _require_optimizer(self) -> FusedOptimizer:
+        if self.fused is None:
+            raise NotImplementedError("OptimType.NONE has no optimizer state or settings")
+        return self.fused
+
+    def _tables(self, config: TableConfig, device: torch.device) -> Sequence[Any]:
+        """A subclass may bring tables of another kind."""
+        return tables_from(config, device)
 
 
-def _clip_gradient(output: Tensor, limit: float) -> None:
+def _clipped(limit: float, scaler: GradScaler | None, gradient: Tensor) -> Tensor:
     """The optimizer clips for the tables only, and FBGEMM for the sample weights too."""
-    if output.requires_grad:
-        output.register_hook(lambda gradient: gradient.clamp(-limit, limit))  # type: ignore[no-untyped-call]
+    if scaler is None or (scale := current_scale(scaler)) is None:
+        return gradient.clamp(-limit, limit)
+    bound = (limit * scale.to(gradient.device)).to(gradient.dtype)
+    # An overflow stays as it is, so that the scaler learns of it.
+    return gradient.clamp(-bound, bound).where(gradient.isfinite(), gradient)

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 if find_spec("torchrec") is None:
     raise ImportError("kernelgen.torchrec needs TorchRec: pip install 'kernelgen[torchrec]'")
 
-from kernelgen.torchrec.hooks import UnsupportedTorchRec
+from kernelgen.torchrec.rebind import UnsupportedTorchRec
 from kernelgen.torchrec.sharders import (
     EmbeddingBagCollectionSharder,
     EmbeddingCollectionSharder,

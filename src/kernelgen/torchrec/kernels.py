@@ -7,8 +7,8 @@ import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as original
 
 from kernelgen import fbgemm
-from kernelgen.fbgemm.packed import flat_view
-from kernelgen.torchrec.hooks import find, rebound
+from kernelgen.fbgemm.flat_buffers import flat_view
+from kernelgen.torchrec.rebind import find, rebound
 
 _Slice = find("composable.table_batched_embedding_slice:TableBatchedEmbeddingSlice")
 

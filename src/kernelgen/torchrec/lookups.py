@@ -6,7 +6,7 @@ from typing import Any
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel as Kernel
 
 from kernelgen.torchrec import kernels
-from kernelgen.torchrec.hooks import find, rebound
+from kernelgen.torchrec.rebind import find, rebound
 from kernelgen.torchrec.virtual import Shard, VirtualEmbedding, VirtualEmbeddingBag
 
 _POOLED = find("embedding_lookup:GroupedPooledEmbeddingsLookup")

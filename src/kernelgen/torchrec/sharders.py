@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from torchrec.optim.fused import EmptyFusedOptimizer
 
-from kernelgen.torchrec.hooks import UnsupportedTorchRec, find, rebound
+from kernelgen.runtime.interrupts import uninterrupted
 from kernelgen.torchrec.kernels import DenseTables, FusedTables
 from kernelgen.torchrec.lookups import PooledLookup, UnpooledLookup
 from kernelgen.torchrec.plans import DENSE_KERNELS, VIRTUAL_KERNELS, read_plan
+from kernelgen.torchrec.rebind import UnsupportedTorchRec, find, rebound
 from kernelgen.torchrec.virtual import Shard, VirtualTables
 
 # By any sharder, since the pooled and the unpooled one may be given the same `virtual_tables`.
@@ -45,7 +46,7 @@ class _Sharded:
         self._unchecked_names = set(named)
         super().__init__(*arguments, **keywords)
         module: Any = self
-        module._register_state_dict_hook(_Sharded._save_virtual_tables)
+        module.register_state_dict_post_hook(_Sharded._save_virtual_tables)
         module.register_load_state_dict_pre_hook(_Sharded._load_virtual_tables)
 
     def input_dist(self, ctx: Any, features: Any) -> Any:
@@ -80,14 +81,25 @@ class _Sharded:
         for module, index, key in self._virtual_shards(prefix):
             saved.update({f"{key}{n}": rows for n, rows in module.save_buckets(index).items()})
 
-    def _load_virtual_tables(self, saved: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        missing = arguments[2]
+    @uninterrupted
+    def _load_virtual_tables(
+        self,
+        saved: dict[str, Any],
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        *_: Any,
+    ) -> None:
+        loads = []
         for module, index, start in self._virtual_shards(prefix):
             keys = [f"{start}{bucket}" for bucket in module.shards[index].own_buckets]
             if absent := [key for key in keys if key not in saved]:
                 missing += absent
             else:
-                module.load_buckets(index, [saved[key] for key in keys])
+                loads.append(module.checked_load(index, [saved[key] for key in keys]))
+        for load in loads:
+            load()
         for name in self._virtual:
             table = f"{prefix}{self._tables_attribute}.{name}."
             for key in [key for key in saved if key.startswith(f"{table}bucket")]:
@@ -125,12 +137,17 @@ class _Sharder:
 
     def __init__(
         self,
+        fused_params: Mapping[str, Any] | None = None,
         *arguments: Any,
         virtual_tables: Mapping[str, Mapping[str, Any]] | None = None,
         save_virtual_rows: bool = True,
         **keywords: Any,
     ) -> None:
-        super().__init__(*arguments, **keywords)
+        # TorchRec makes deep copies of `fused_params`, and a copy of a scaler never scales a loss.
+        self._scaler = (fused_params or {}).get("scaler")
+        if fused_params and "scaler" in fused_params:
+            fused_params = {key: value for key, value in fused_params.items() if key != "scaler"}
+        super().__init__(fused_params, *arguments, **keywords)  # type: ignore[call-arg]
         self._virtual_tables, self._save_virtual_rows = virtual_tables or {}, save_virtual_rows
 
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
@@ -155,6 +172,9 @@ class _Sharder:
         sharded = shard(self, module, plan, env, *arguments, **keywords)
         if not all(isinstance(each, FusedTables | DenseTables) for each in local_modules(sharded)):
             raise UnsupportedTorchRec("it built kernels of its own, past our hooks")
+        for each in local_modules(sharded):
+            if isinstance(each, FusedTables):
+                each.scaler = self._scaler
         return sharded
 
 

@@ -2,10 +2,10 @@
 
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,9 +13,13 @@ from torch import Tensor
 from torchrec.optim.fused import FusedOptimizer, FusedOptimizerModule
 
 from kernelgen.fbgemm.batches import features_of_ids
+from kernelgen.fbgemm.placement import TableConfig
+from kernelgen.runtime.interrupts import finishing
+from kernelgen.tables.checkpoint import refuse_checkpoint
+from kernelgen.tables.optimizer_state import Progress
 from kernelgen.tables.virtual_table import VirtualTable
-from kernelgen.torchrec.hooks import find
 from kernelgen.torchrec.kernels import FusedTables
+from kernelgen.torchrec.rebind import find
 from kernelgen.virtual import state_dicts
 from kernelgen.virtual.slab import IDS
 
@@ -62,7 +66,7 @@ class VirtualTables(FusedTables):
         firsts = [shards[index].first for index in self.feature_table_map]
         self._first_ids = torch.tensor(firsts, device=self.current_device) if any(firsts) else None
 
-    def _tables(self, given: SimpleNamespace, device: torch.device) -> list[Any]:
+    def _tables(self, config: TableConfig, device: torch.device) -> list[Any]:
         return [shard.placed_table() for shard in self.shards]
 
     def _global_ids(self, indices: Tensor, offsets: Tensor, options: Mapping[str, Any]) -> Tensor:
@@ -84,9 +88,11 @@ class VirtualTables(FusedTables):
         shard, rows = self.shards[index], self.bags.virtual_table(index)
         columns = state_dicts.save_rows([rows], "")
         columns = {key.rpartition(".")[2]: values for key, values in columns.items()}
-        wide = {name: views[index].clone() for name, views in self._table_wide_states().items()}
-        shared = {"seed": columns.pop("seed"), "step": int(self.iter), "wide": wide}
-        shared["buckets"] = [shard.total, shard.buckets]
+        shared = {
+            "seed": columns.pop("seed"),
+            "progress": self._require_optimizer().updater.state.progress()[index],
+            "buckets": [shard.total, shard.buckets],
+        }
         states, buckets = state_dicts.save_states(rows), shard.buckets_of(columns[IDS])
         saved = {}
         for bucket in shard.own_buckets:
@@ -96,20 +102,37 @@ class VirtualTables(FusedTables):
             saved[bucket] = file.getvalue()
         return saved
 
-    def load_buckets(self, index: int, saved: Sequence[bytes]) -> None:
+    def checked_load(self, index: int, saved: Sequence[bytes]) -> Callable[[], None]:
+        """Raises unless these buckets fit. Nothing changes until the result is called."""
         shard, rows = self.shards[index], self.bags.virtual_table(index)
+        state = self._require_optimizer().updater.state
         parts = [torch.load(io.BytesIO(each), "cpu", weights_only=True) for each in saved]
         if (found := parts[0]["buckets"]) != [shard.total, shard.buckets]:
-            raise RuntimeError(
-                f"table {rows.name!r} was saved with num_embeddings and total_num_buckets {found}"
-            )
+            problem = f"{rows.name!r} was saved with num_embeddings and total_num_buckets {found}"
+            refuse_checkpoint([problem], RuntimeError)
         columns, states = (_join([part[kind] for part in parts]) for kind in ("rows", "states"))
+        columns["seed"] = parts[0]["seed"]
+        named = {f"{rows.name}.{part}": values for part, values in columns.items()}
+        state_dicts.take_rows([rows], named, "", [])
         state_dicts.check_states([rows], {rows.name: states})
-        state_dicts.load_rows(rows, columns | {"seed": parts[0]["seed"]})
-        state_dicts.load_states(rows, states)
-        for name, views in self._table_wide_states().items():
-            views[index].copy_(parts[0]["wide"][name])
-        self.set_optimizer_step(max(part["step"] for part in parts))
+        seed = state.progress()[index]["seed"]
+        progress = max((_progress(part, seed) for part in parts), key=itemgetter("step"))
+
+        def load() -> None:
+            with self.bags.engine.lock:
+                state_dicts.load_rows(rows, columns)
+                state_dicts.load_states(rows, states)
+                finishing(lambda: state.resume({index: progress}))
+
+        return load
+
+
+def _progress(bucket: Mapping[str, Any], seed: int) -> Progress:
+    """A bucket of 0.2.0 has only the step and the table-wide states."""
+    states = {name: float(value) for name, value in bucket.get("wide", {}).items()}
+    return bucket.get("progress") or Progress(
+        step=bucket["step"], seed=seed, swept=0, states=states
+    )
 
 
 def _select(columns: Mapping[str, Tensor], chosen: Tensor) -> dict[str, Tensor]:

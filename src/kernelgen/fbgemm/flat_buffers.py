@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernelgen.fbgemm.enums import EmbeddingLocation
-from kernelgen.fbgemm.packed import joined
+from kernelgen.tables.checkpoint import refuse_checkpoint
 
 _BUFFERS = {
     EmbeddingLocation.DEVICE: "dev",
@@ -16,16 +16,6 @@ _BUFFERS = {
     EmbeddingLocation.MANAGED_CACHING: "uvm",
 }
 PARTS = ("dev", "host", "uvm", "placements", "offsets")
-
-# These describe FBGEMM's own machinery. Of a checkpoint, only `write_cached_rows` reads any.
-MACHINERY = (
-    *("placeholder_autograd_tensor", "bounds_check_warning", "table_wise_cache_miss"),
-    *("feature_dims", "hash_size_cumsum", "cache_hash_size_cumsum", "total_cache_hash_size"),
-    *("cache_index_table_map", "cache_miss_counter", "lxu_cache_weights", "lxu_cache_state"),
-    *("lxu_state", "lxu_cache_locking_counter", "uvm_cache_stats", "local_uvm_cache_stats"),
-    *("res_copy_done", "res_count", "res_identities", "res_indices", "res_runtime_meta"),
-    "res_weights",
-)
 
 
 class Flat(NamedTuple):
@@ -50,8 +40,9 @@ def flatten(views: Sequence[Tensor], locations: Sequence[int], is_weights: bool)
         placements.append(location.value)
         offsets.append(sizes[buffer])
         sizes[buffer] += view.numel()
-    dev, host, uvm = (joined(own) if own else views[0].new_empty(0) for own in members.values())
-    return Flat(dev, host, uvm, torch.tensor(placements, dtype=torch.int32), torch.tensor(offsets))
+    dev, host, uvm = (_joined(own) if own else views[0].new_empty(0) for own in members.values())
+    codes = torch.tensor(placements, dtype=torch.int32, device="cpu")
+    return Flat(dev, host, uvm, codes, torch.tensor(offsets, device="cpu"))
 
 
 def entries(name: str, flat: Flat, feature_tables: Sequence[int]) -> dict[str, Tensor]:
@@ -66,31 +57,54 @@ def tables_in(
 ) -> list[Tensor]:
     """Each table's values, wherever the module that saved them kept it."""
     placements, offsets = (saved[f"{name}_{part}"].tolist() for part in ("placements", "offsets"))
-    count = sum(saved[f"{name}_{buffer}"].numel() for buffer in ("dev", "host", "uvm"))
+    keys = [f"{name}_{_BUFFERS[EmbeddingLocation(each)]}" for each in placements]
+    count = sum(saved[key].numel() for key in set(keys))
     if count != (wanted := sum(view.numel() for view in like)):
-        raise ValueError(f"{name} has {count:,} values, but these tables have {wanted:,}")
+        refuse_checkpoint([f"{name} has {count:,} values, not {wanted:,}"], RuntimeError)
     tables = []
-    for view, feature in zip(like, _first_features(feature_tables), strict=True):
-        buffer = saved[f"{name}_{_BUFFERS[EmbeddingLocation(placements[feature])]}"].detach()
-        tables.append(buffer.flatten().narrow(0, offsets[feature], view.numel()).view(view.shape))
+    for view, feature in zip(like, _features_of_tables(feature_tables), strict=True):
+        buffer = saved[keys[feature]].detach().flatten()
+        tables.append(buffer.narrow(0, offsets[feature], view.numel()).view(view.shape))
     return tables
 
 
-def write_cached_rows(
+def cached_rows(
     saved: Mapping[str, Tensor], weights: Sequence[Tensor], feature_tables: Sequence[int]
-) -> None:
-    """Unless FBGEMM was flushed before it saved, its cache has newer rows than its tables."""
+) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Tables, ids and values: FBGEMM's cache has the newer rows, unless it was flushed."""
     if "lxu_cache_state" not in saved or not saved["lxu_cache_weights"].numel():
-        return
+        return []
     keys, first_keys = saved["lxu_cache_state"].flatten(), saved["cache_hash_size_cumsum"].tolist()
-    for table, feature in zip(weights, _first_features(feature_tables), strict=True):
+    found = []
+    for table, feature in zip(weights, _features_of_tables(feature_tables), strict=True):
         if (first := first_keys[feature]) >= 0:
             is_own = (keys >= first) & (keys < first + len(table))
-            rows = saved["lxu_cache_weights"][is_own, : table.shape[1]]
-            table[(keys[is_own] - first).to(table.device)] = rows.to(table)
+            rows = saved["lxu_cache_weights"][is_own].narrow(1, 0, table.shape[1])
+            found.append((table, (keys[is_own] - first).to(table.device), rows.to(table)))
+    return found
 
 
-def _first_features(feature_tables: Sequence[int]) -> list[int]:
-    """Of each table."""
-    firsts = {table: feature for feature, table in reversed(list(enumerate(feature_tables)))}
-    return [firsts[table] for table in range(len(firsts))]
+def flat_view(parts: Sequence[Tensor]) -> Tensor | None:
+    """One flat view of contiguous tensors, if they lie back to back in one storage."""
+    first, count = parts[0], 0
+    for part in parts:
+        in_place = part.storage_offset() == first.storage_offset() + count
+        if part.numel() and not (in_place and part.untyped_storage() is first.untyped_storage()):
+            return None
+        count += part.numel()
+    return first.as_strided((count,), (1,))
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """A flat view if there is one, or else a copy, which is on the host if any part is."""
+    if (view := flat_view(parts)) is not None:
+        return view
+    if any(part.is_cpu for part in parts):
+        parts = [part.cpu() for part in parts]
+    return torch.cat([part.flatten() for part in parts])
+
+
+def _features_of_tables(feature_tables: Sequence[int]) -> list[int]:
+    """One feature for each table. All the features of a table have the same entries."""
+    features = {table: feature for feature, table in enumerate(feature_tables)}
+    return [features[table] for table in range(len(features))]
