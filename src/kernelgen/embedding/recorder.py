@@ -42,7 +42,7 @@ class Recorder:
         self.has_trained_table = self.has_hooked_table = False  # for a compiled graph's guards
         self.is_hidden = False  # from an ordinary optimizer that also holds the tables
         self.passed_over_by: set[int] = set()  # the ids of those that have stepped since backward
-        self.was_stepped = False
+        self.was_stepped = self.only_lookups = False
         self.used = set(range(len(kernels.store.tables)))
         self.on_gradient: Callable[[Batch | None], None] = lambda batch: None
         self.on_discard: Callable[[], None] = lambda: None

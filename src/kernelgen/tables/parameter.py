@@ -29,6 +29,8 @@ class GradientKeeper(Protocol):
     """What keeps the gradients of a module's fused tables, which it knows by their indices."""
 
     used: set[int]  # the tables that autograd may have saved since the last step
+    # Whether only lookups train the tables, as in FBGEMM. To any other use they are constants.
+    only_lookups: bool
 
     def gradient_of(self, index: int) -> Tensor | None: ...
     def set_gradient(self, index: int, gradient: Tensor | None) -> None: ...
@@ -94,10 +96,7 @@ class TableParameter(nn.Parameter):
         if function is torch.autograd.backward:
             return _backward(*arguments, **keywords)
         if function is torch.autograd.grad and _by_keeper(arguments[1]):
-            raise RuntimeError(
-                "torch.autograd.grad cannot give the gradient of a table that has a fused "
-                "optimizer. Call backward(), and read the table's .grad"
-            )
+            return _grad(*arguments, **keywords)
         with without_overrides():
             _announce_use(function, arguments, keywords)
             result = function(*arguments, **keywords)
@@ -117,7 +116,7 @@ def _hand_over(parameter: TableParameter) -> None:
         with without_overrides():
             gradient = _plain_grad.__get__(parameter)
             _plain_grad.__set__(parameter, None)
-        if gradient is not None:
+        if gradient is not None and not keeper.only_lookups:
             keeper.add_gradient(parameter.index, gradient)
 
 
@@ -131,6 +130,22 @@ def _backward(*arguments: Any, inputs: Any = None, **keywords: Any) -> None:
             ]
         stack.enter_context(without_overrides())
         torch.autograd.backward(*arguments, inputs=inputs, **keywords)
+
+
+def _grad(outputs: Any, inputs: Sequence[Any], **keywords: Any) -> tuple[Tensor | None, ...]:
+    """As in FBGEMM, tables that only lookups train are updated, and count as unused."""
+    keepers = _by_keeper(inputs)
+    if not (keywords.get("allow_unused") and all(keeper.only_lookups for keeper in keepers)):
+        raise RuntimeError(
+            "torch.autograd.grad cannot give the gradient of a table that has a fused "
+            "optimizer. Call backward(), and read the table's .grad"
+        )
+    with ExitStack() as stack:
+        wanted = list(inputs)
+        for keeper, tables in keepers.items():
+            wanted += stack.enter_context(keeper.only_for(frozenset(tables)))
+        stack.enter_context(without_overrides())
+        return torch.autograd.grad(outputs, wanted, **keywords)[: len(inputs)]
 
 
 def _tables_in(values: object) -> list[TableParameter]:
