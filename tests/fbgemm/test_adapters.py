@@ -9,39 +9,13 @@ import torch
 from kernelgen import HostTable, fbgemm, optim, spec
 from kernelgen.fbgemm import (
     BoundsCheckMode,
-    ComputeDevice,
     EmbeddingLocation,
     OptimType,
     SparseType,
 )
+from tests.fbgemm.small_modules import SHAPES, assert_same, split, train
 from tests.processes import run_python
 from tests.quantized.oracle import sample
-
-SHAPES = [(9, 4), (30, 12)]
-
-
-def split(device="cpu", locations=("DEVICE", "DEVICE"), shapes=SHAPES, **options):
-    specs = [
-        (*shape, EmbeddingLocation[where], ComputeDevice.CUDA)
-        for shape, where in zip(shapes, locations, strict=True)
-    ]
-    module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(specs, device=device, **options)
-    for weights in module.split_embedding_weights():
-        weights.copy_(torch.arange(weights.numel()).view(weights.shape).sin())
-    return module
-
-
-def train(modules, steps=3):
-    for _ in range(steps):
-        inputs = sample([9, 30], 4, modules[0].current_device)
-        for module in modules:
-            module(*inputs).square().sum().backward()
-
-
-def assert_same(first, second):
-    for method in ("split_embedding_weights", "split_optimizer_states"):
-        ours, theirs = getattr(first, method)(), getattr(second, method)()
-        torch.testing.assert_close(ours, theirs, check_device=False)
 
 
 def test_fbgemm_itself_is_not_needed():
@@ -126,10 +100,10 @@ def test_rows_in_an_unflushed_cache_are_loaded():
 
 def test_a_checkpoint_that_does_not_fit_is_refused():
     module = split(optimizer=OptimType.ADAM)
-    with pytest.raises(RuntimeError, match=r"Missing.*momentum1_dev"):
+    with pytest.raises(RuntimeError, match="momentum1_dev is missing"):
         module.load_state_dict(split().state_dict())
     with pytest.raises(RuntimeError, match=r"rows_per_table is \[12, 29\]"):
-        module.load_state_dict(split(shapes=[(12, 4), (29, 12)]).state_dict())
+        module.load_state_dict(split(shapes=[(12, 4), (29, 12)]).state_dict(), strict=False)
 
 
 def test_copies_train_alike():
@@ -290,7 +264,5 @@ def test_jit_trace_is_refused():
     served = fbgemm.IntNBitTableBatchedEmbeddingBagsCodegen([table] * 2, device="cpu")
     dense = fbgemm.DenseTableBatchedEmbeddingBagsCodegen(SHAPES, use_cpu=True)
     for module in (split(), split().bags, served, served.bags, dense):
-        with pytest.raises(
-            RuntimeError, match=f"cannot see the kernels of {type(module).__name__}"
-        ):
+        with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot"):
             torch.jit.trace(module, (torch.arange(2), torch.arange(3)))

@@ -1,6 +1,9 @@
 """What each rank runs. The reference is the unsharded model, trained by torch on every batch."""
 
 import copy
+import io
+import math
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,9 +15,11 @@ import torchrec
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec import KeyedJaggedTensor
+from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.comm_ops import set_gradient_division
 from torchrec.distributed.model_parallel import DMPCollection
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import ShardingPlan
 
 import kernelgen.torchrec as ours
@@ -78,13 +83,14 @@ def shard(model, shardings, fused_params=ADAGRAD, **options):
         fbgemm.SplitTableBatchedEmbeddingBagsCodegen,
         fbgemm.DenseTableBatchedEmbeddingBagsCodegen,
     )
-    assert modules and all(isinstance(module, ran) for module in modules)
+    assert (modules or "first" in shardings) and all(isinstance(module, ran) for module in modules)
     return sharded
 
 
 def plan_for(model, shardings, sharder, ranks):
     makers = {
         "table": lambda at: sharding_plan.table_wise(at % ranks, compute_kernel="fused"),
+        "first": lambda at: sharding_plan.table_wise(0, compute_kernel="fused"),
         "row": lambda at: sharding_plan.row_wise(compute_kernel="fused"),
         # Two shards on the first rank, of a size that is no multiple of a cache line.
         "column": lambda at: sharding_plan.column_wise([0, ranks - 1, 0], compute_kernel="fused"),
@@ -182,6 +188,54 @@ def replicates_small_tables():
     own, whole = (dict(m.named_parameters()) for m in (sharded, reference))
     key = "tables.embedding_bags.a.weight"
     torch.testing.assert_close(own[key].grad, whole[key].grad / 2)
+
+
+def unscales_and_shares_an_overflow():
+    """The second rank has no shard, so only the first can see the overflow."""
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    sharded, reference, optimizer = pair("SUM", ["first"] * 3, ADAGRAD | {"scaler": scaler})
+    for step, factor in enumerate([1, math.inf, 1]):
+        batches = [features(5, torch.Generator().manual_seed(2 * step + rank)) for rank in range(2)]
+        scaler.scale(factor * loss_of(sharded(batches[dist.get_rank()]))).backward()
+        scaler.update()
+        if factor == 1:
+            sum(loss_of(reference(batch)) for batch in batches).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert scaler.get_scale() == 512
+    assert_same_weights(sharded, reference)
+
+
+class ModelWithHead(Model):
+    def __init__(self):
+        super().__init__("SUM")
+        self.head = nn.Linear(len(KEYS) * DIM, 3)
+
+    def forward(self, batch):
+        loss = loss_of(self.head(super().forward(batch.sparse_features)))
+        return loss, loss.detach()
+
+
+def trains_in_a_pipeline_as_torchrec_does():
+    """With a dense head under DDP, whose optimizer is given every parameter and clips them."""
+    model, results = ModelWithHead(), []
+    for kind in ours.EmbeddingBagCollectionSharder, ours.EmbeddingBagCollectionSharder.__bases__[1]:
+        sharder = kind(fused_params={"learning_rate": RATE})
+        plan = plan_for(model, ["data", "row", "table"], sharder, 2)
+        sharded = DistributedModelParallel(copy.deepcopy(model), None, CPU, plan, [sharder])
+        sharded.load_state_dict(model.state_dict())
+        parameters = list(sharded.parameters())
+        optimizer = torch.optim.AdamW(parameters, RATE)
+        optimizer.register_step_pre_hook(partial(clip, parameters))
+        generator, unused = torch.Generator().manual_seed(dist.get_rank()), torch.zeros(5)
+        batches = (Batch(unused, features(5, generator), unused) for _ in range(4))
+        pipeline = TrainPipelineSparseDist(sharded, optimizer, CPU)
+        results.append([pipeline.progress(batches) for _ in range(4)] + parameters)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def clip(parameters, *_):
+    nn.utils.clip_grad_norm_(parameters, 0.5)
 
 
 def takes_variable_batch_sizes():
@@ -304,6 +358,26 @@ def loads_virtual_tables(pooling, folder):
     checkpoint.load(saved, checkpoint_id=folder / "checkpoint")
     assert sharded.load_state_dict(saved["model"]) == ([], [])
     train(sharded, reference, optimizer, [3, 4], sizes=[6], spacing=ID_SPACE // 11)
+
+
+def loads_all_virtual_tables_or_none():
+    """The buckets are rewritten as 0.2.0 saved them, with a step and no record of progress."""
+    trio, resumed = (virtual_pair("SUM", ["table"] * 3) for _ in range(2))
+    train(*trio, range(2), sizes=[6])
+    saved, wrong = trio[0].state_dict(), {}
+    for key, data in saved.items():
+        bucket = torch.load(io.BytesIO(data))
+        bucket |= {"step": bucket.pop("progress")["step"], "wide": {}}
+        for target, change in (saved, {}), (wrong, {"buckets": [1, 1]} if ".c." in key else {}):
+            torch.save(bucket | change, file := io.BytesIO())
+            target[key] = file.getvalue()
+    (module,) = ours.local_modules(resumed[0])
+    with pytest.raises(RuntimeError, match="none of it was loaded: 'c' was saved with"):
+        resumed[0].load_state_dict(wrong)
+    assert len(module.bags.virtual_table("a")) == module.fused.step_count == 0
+    resumed[0].load_state_dict(saved)
+    assert module.fused.step_count == 2
+    train(resumed[0], *trio[1:], [2, 3], sizes=[6])
 
 
 def leaves_torchrec_as_it_is():

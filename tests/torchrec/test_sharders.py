@@ -31,6 +31,8 @@ def test_a_rank_with_no_ids(tmp_path, pooling):
     [
         scenarios.runs_a_users_optimizer,
         scenarios.replicates_small_tables,
+        scenarios.unscales_and_shares_an_overflow,
+        scenarios.trains_in_a_pipeline_as_torchrec_does,
         scenarios.takes_variable_batch_sizes,
         scenarios.saves_and_loads_cached_optimizer_state,
         scenarios.is_found_by_the_sync_of_replicas,
@@ -49,6 +51,10 @@ def test_two_ranks_save_and_one_loads(tmp_path):
 def test_virtual_tables_are_sharded_and_saved(tmp_path, pooling):
     run(scenarios.saves_virtual_tables, 2, tmp_path, pooling, tmp_path)
     run(scenarios.loads_virtual_tables, 1, tmp_path, pooling, tmp_path)
+
+
+def test_virtual_tables_load_whole_or_not_at_all(tmp_path):
+    run(scenarios.loads_all_virtual_tables_or_none, 1, tmp_path)
 
 
 def test_other_sharders_and_kernels(tmp_path):

@@ -60,7 +60,8 @@ class FlatStore(TableStore):
         return [gradients[0].as_strided(self.storage.flats[0].shape, (1,))]
 
     def has_changed(self) -> bool:
-        return parameters_of(self.holder)["weights"].data_ptr() != self._address
+        weights: Tensor = parameters_of(self.holder)["weights"]
+        return weights.data_ptr() != self._address
 
     def where_parameters_are(self) -> tuple[tuple[AnyTable, ...], torch.device]:
         (weights,) = self.parameters()

@@ -1,12 +1,14 @@
-"""FBGEMM's forward arguments that say something of each feature's part of a batch."""
+"""What FBGEMM's forward does around a lookup: masks, clipping and placed outputs."""
 
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 
 from kernelgen.tables.variable_batch import flatten
+from kernelgen.torch_compat.amp import current_scale
 
 
 def features_of_ids(count: int, offsets: Tensor, features: int, batch_sizes: Any) -> Tensor:
@@ -30,6 +32,20 @@ def with_feature_mask(
         )
     feature = features_of_ids(len(weights), offsets, features, batch_sizes)
     return weights.where(requires_grad.to(weights.device)[feature] != 0, weights.detach())
+
+
+def clip_gradient(output: Tensor, limit: float, scaler: GradScaler | None) -> None:
+    """The optimizer clips for the tables only, and FBGEMM for the sample weights too."""
+
+    def clipped(gradient: Tensor) -> Tensor:
+        if scaler is None or (scale := current_scale(scaler)) is None:
+            return gradient.clamp(-limit, limit)
+        bound = (limit * scale).to(gradient)
+        # An overflow stays as it is, so that the scaler learns of it.
+        return gradient.clamp(-bound, bound).where(gradient.isfinite(), gradient)
+
+    if output.requires_grad:
+        output.register_hook(clipped)  # type: ignore[no-untyped-call]
 
 
 def scatter_blocks(

@@ -62,11 +62,11 @@ class OptimizerConfig:
 
 def choose(given: OptimizerConfig) -> tuple[type[FusedOptimizer], dict[str, Any]]:
     if isinstance(given.optimizer, type):
-        own, mode = given.optimizer, given.weight_decay_mode
+        own: Any = given.optimizer
         kind = own if issubclass(own, FusedOptimizer) else from_spec(own)
         chosen: dict[str, Any] = {k: v for k, v in given.numbers.items() if type(v) is not Default}
-        if mode is not WeightDecayMode.NONE:
-            chosen["weight_decay_mode"] = mode.name
+        if given.weight_decay_mode is not WeightDecayMode.NONE:
+            chosen["weight_decay_mode"] = given.weight_decay_mode.name
     elif given.fields:
         raise TypeError(f"got an unexpected keyword argument {next(iter(given.fields))!r}")
     else:

@@ -48,16 +48,16 @@ def entries(views: Views, features: Sequence[int], step: Tensor | None) -> dict[
         "lxu_cache_weights": torch.zeros(0, 0),
     }
     for name in ("weights", *views.row_states()):
-        flat = flat_buffers.entries(name, views.flat(name), features)
-        saved |= {key: with_own_storage(values) for key, values in flat.items()}
-    if isinstance(views.bags, FlatBags):
-        saved["weights_dev"] = views.bags.weights.detach()
+        saved |= flat_buffers.entries(name, views.flat(name), features)
     if step is not None:
-        saved["iter"] = with_own_storage(step)
+        saved["iter"] = step
     saved |= {name: values.clone() for name, values in views.table_states().items()}
     if views.has_counters:
         largest = saved.pop("largest_counter", torch.zeros(1))
         saved["max_counter"] = largest.amax(dim=0, keepdim=True).float() + 1
+    saved = {key: with_own_storage(values) for key, values in saved.items()}
+    if isinstance(views.bags, FlatBags):
+        saved["weights_dev"] = views.bags.weights.detach()
     return saved
 
 

@@ -1,7 +1,6 @@
 """FBGEMM's training module, as an `EmbeddingBags` whose fused optimizer updates in backward."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.compiler import is_compiling
 from kernelgen.fbgemm import flat_buffers, options
 from kernelgen.fbgemm.bags import FlatBags, PackedBags
 from kernelgen.fbgemm.base import BoundsChecked, Device, device_from, float_type, unsupported
-from kernelgen.fbgemm.batches import scatter_blocks, with_feature_mask
+from kernelgen.fbgemm.batches import clip_gradient, scatter_blocks, with_feature_mask
 from kernelgen.fbgemm.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -32,7 +31,6 @@ from kernelgen.optim import FusedOptimizer
 from kernelgen.runtime.interrupts import uninterrupted
 from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names
 from kernelgen.tables.table import HostTable
-from kernelgen.torch_compat.amp import current_scale
 from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks, submodules_of
 
 _HYPER_PARAMETERS = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
@@ -171,6 +169,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
             self.fused = kind(
                 self.bags, in_backward=True, stochastic_rounding=stochastic_rounding, **settings
             )
+            self.fused.updater.recorder.only_lookups = True
             is_own = isinstance(optimizer, type)
             self._saves_iter = is_own or kind.declared.rule not in SPECS_SAVED_WITHOUT_STEP
         self.scaler = scaler
@@ -198,9 +197,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
             weights = with_feature_mask(weights, feature_requires_grad, offsets, features, sizes)
         bags = submodules_of(self)["bags"]
         output: Tensor = bags.forward(indices, offsets, weights, batch_sizes=sizes)
-        clips = self._max_gradient is not None and weights is not None and weights.requires_grad
-        if clips and output.requires_grad:
-            output.register_hook(partial(_clipped, self._max_gradient, self.scaler))  # type: ignore[no-untyped-call]
+        if self._max_gradient is not None and weights is not None and weights.requires_grad:
+            clip_gradient(output, self._max_gradient, self.scaler)
         if self._shares_counter:  # FBGEMM has one for all the tables, and the spec one for each
             largest = self._views.table_states()["largest_counter"]
             largest.copy_(largest.max())
@@ -285,7 +283,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
     @property
     def iter(self) -> Tensor:
         """A writable view of the number of updates so far."""
-        return self._require_optimizer().updater.state.clock[:1]
+        clock: Tensor = self._require_optimizer().updater.state.clock
+        return clock[:1]
 
     def set_optimizer_step(self, step: int) -> None:
         optimizer = self._require_optimizer()
@@ -403,6 +402,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         # torch goes on to load `self.bags`. Given its own parameters, that copies nothing.
         self.bags.state_dict(destination=loading.saved, prefix=f"{prefix}bags.", keep_vars=True)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if self.fused is not None:
+            self.fused.updater.recorder.only_lookups = True
+
     @property
     def _views(self) -> Views:
         return Views(self.bags, self.fused, self.embedding_specs)
@@ -418,12 +422,3 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
     def _tables(self, config: TableConfig, device: torch.device) -> Sequence[Any]:
         """A subclass may bring tables of another kind."""
         return tables_from(config, device)
-
-
-def _clipped(limit: float, scaler: GradScaler | None, gradient: Tensor) -> Tensor:
-    """The optimizer clips for the tables only, and FBGEMM for the sample weights too."""
-    if scaler is None or (scale := current_scale(scaler)) is None:
-        return gradient.clamp(-limit, limit)
-    bound = (limit * scale.to(gradient.device)).to(gradient.dtype)
-    # An overflow stays as it is, so that the scaler learns of it.
-    return gradient.clamp(-bound, bound).where(gradient.isfinite(), gradient)

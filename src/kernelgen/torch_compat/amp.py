@@ -53,3 +53,10 @@ def report_overflow(scaler: GradScaler, source: object, overflowed: Tensor) -> N
     """Make the next `scaler.update()` count this finding, which is 1.0 or 0.0."""
     found: dict[Any, Tensor] = scaler._per_optimizer_states[id(source)]["found_inf_per_device"]
     found[overflowed.device] = overflowed + found.get(overflowed.device, 0)
+
+
+def overflow_so_far(scaler: GradScaler, device: torch.device) -> Tensor:
+    """Above 0 if any overflow has been reported since the last `scaler.update()`."""
+    states = scaler._per_optimizer_states.values()
+    found = (each for state in states for each in state["found_inf_per_device"].values())
+    return sum((each.to(device).sum() for each in found), torch.zeros((), device=device))

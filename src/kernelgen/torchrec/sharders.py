@@ -13,6 +13,7 @@ from kernelgen.torchrec.kernels import DenseTables, FusedTables
 from kernelgen.torchrec.lookups import PooledLookup, UnpooledLookup
 from kernelgen.torchrec.plans import DENSE_KERNELS, VIRTUAL_KERNELS, read_plan
 from kernelgen.torchrec.rebind import UnsupportedTorchRec, find, rebound
+from kernelgen.torchrec.scaling import share_overflows
 from kernelgen.torchrec.virtual import Shard, VirtualTables
 
 # By any sharder, since the pooled and the unpooled one may be given the same `virtual_tables`.
@@ -175,6 +176,10 @@ class _Sharder:
         for each in local_modules(sharded):
             if isinstance(each, FusedTables):
                 each.scaler = self._scaler
+        group = getattr(env, "global_pg", env.process_group)
+        if self._scaler is not None and group is not None and group.size() > 1:
+            for lookup in sharded._lookups:
+                share_overflows(lookup, self._scaler, group)
         return sharded
 
 
