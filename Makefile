@@ -16,6 +16,7 @@ lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: build $(VENV)/bench
 	$(BIN)/python -m benchmarks.embedding

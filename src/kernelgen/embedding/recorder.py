@@ -41,10 +41,8 @@ class Recorder:
         self.trained = self.hooked = self.recorded = frozenset[int]()
         self.has_trained_table = self.has_hooked_table = False  # for a compiled graph's guards
         self.is_hidden = False  # from an ordinary optimizer that also holds the tables
-        self.passed_over_by: tuple[
-            int, ...
-        ] = ()  # the ids of those that have stepped since backward
-        self.was_stepped = False
+        self.passed_over_by: tuple[int, ...] = ()  # the ids of those that have since stepped
+        self.was_stepped = self.only_lookups = False
         self.used = set(range(len(kernels.store.tables)))
         self.on_gradient: Callable[[Batch | None], None] | None = None
         self.on_discard: Callable[[], None] = lambda: None
