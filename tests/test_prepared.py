@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from kernelgen import Table
-from kernelgen.tables.layout import Layout
 from kernelgen.genscript.arguments import Entry, Scalar, Tensor
 from kernelgen.genscript.dtypes import FP32
 from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.operators.embedding import FaultCode, Lookup
 from kernelgen.runtime.faults import FaultMonitor
 from kernelgen.runtime.loader import load
+from kernelgen.tables.layout import Layout
 
 (ENTRY,) = Lookup(FP32).entries
 

@@ -2,13 +2,13 @@ import copy
 
 import pytest
 import torch
-from kernelgen.genscript.operators.embedding import Lookup, SampleGradient, Sort, Sweep, Update
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from kernelgen import EmbeddingBags, Table, optim
 from kernelgen.embedding import torch_ops
 from kernelgen.genscript.dtypes import FP32
+from kernelgen.genscript.operators.embedding import Lookup, SampleGradient, Sort, Sweep, Update
 from kernelgen.runtime.loader import load
 from tests.embedding import oracle
 from tests.processes import run_python

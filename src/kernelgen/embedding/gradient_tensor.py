@@ -41,7 +41,7 @@ class GradientTensor(WrapperTensor):
     def tolist(self) -> list[Any]:
         return self.to_dense().tolist()
 
-    def __repr__(self, *_: Any, **__: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         name = self.value.kernels.store.tables[self.value.index].name
         return f"<the gradient of the fused table {name!r}>"
 

@@ -1,4 +1,4 @@
-"""Runs the kernels that turn a batch into gradients: dense, sparse, their norms, and the weights'."""
+"""Runs the kernels that turn a batch into gradients, and into their norms."""
 
 from collections.abc import Sequence
 from dataclasses import replace

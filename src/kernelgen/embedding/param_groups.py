@@ -26,7 +26,7 @@ class ParamGroup(dict[str, Any]):
         self.update(dict.fromkeys(self._columns) | dict(values))
 
     def bind(self, matrix: Tensor, parameters: Sequence[Tensor]) -> None:
-        """Both have an entry for each table of the module. `matrix` has a column for each setting."""
+        """Both have an entry for each table. `matrix` has a column for each setting."""
         self["params"] = [parameters[index] for index in self._rows.tolist()]
         if matrix is not self._matrix:
             self._matrix, self._device_rows = matrix, self._rows.to(matrix.device)

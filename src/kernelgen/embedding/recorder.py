@@ -67,7 +67,7 @@ class Recorder:
                 if not isinstance(parameter, TableParameter) or parameter.keeper() is None:
                     parameter.grad = None
                 table = TableParameter.convert(parameter)
-                table.keeper, table.index = weakref.ref(self), index
+                table.keeper, table.table_index = weakref.ref(self), index
             tables = list(enumerate(parameters))
             self._choose(
                 frozenset(index for index, each in tables if each.requires_grad),

@@ -117,8 +117,8 @@ class TableGradient:
     def refusal(self, purpose: object) -> RuntimeError:
         name = self.kernels.store.tables[self.index].name
         return RuntimeError(
-            f"table {name!r} is a host or virtual table, so its gradient has no dense form, and cannot take "
-            f"{purpose}. It can be cleared, scaled and clipped"
+            f"table {name!r} is a host or virtual table, so its gradient has no dense form, and "
+            f"cannot take {purpose}. It can be cleared, scaled and clipped"
         )
 
     def _add(self, gradient: Tensor) -> None:

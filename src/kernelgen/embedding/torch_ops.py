@@ -1,7 +1,7 @@
 """What a tracer records in place of the eager forward pass. The operators find an engine by handle.
 
-A fused optimizer's tables are never an operand, so no compiler can copy them. A `SavedLookup` travels
-as a list: a host tensor of its numbers, then the tensors that `parts` names.
+A fused optimizer's tables are never an operand, so no compiler can copy them. A `SavedLookup`
+travels as a list: a host tensor of its numbers, then the tensors that `parts` names.
 """
 
 import math
@@ -60,7 +60,7 @@ def forward(
         if updater is not None and updater.scales_reads and training:
             parts += " read_scales"
     output: Tensor = differentiable_look_up(
-        tables=engine.store.parameters() if updater is None else [],
+        tables=[*engine.store.parameters()] if updater is None else [],
         anchor=updater.recorder.compiled_anchor if updater is not None and trains else None,
         indices=indices,
         offsets=offsets,
@@ -136,7 +136,7 @@ def look_up(
 
 def _unpack(engine: Engine, saved: list[Tensor], parts: str) -> SavedLookup:
     (address, call, version), layout = saved[0].tolist(), engine.store.storage.layout
-    tensors = dict(zip(parts.split(), saved[1:], strict=True))
+    tensors: dict[str, Any] = dict(zip(parts.split(), saved[1:], strict=True))
     faults = FaultRecord.at(layout.device, address)
     return SavedLookup(layout, faults, call, **tensors, version=version)
 
@@ -155,7 +155,8 @@ def offer_batch(gradient: Tensor, saved: list[Tensor], parts: str, handle: int) 
 
 def _fake_gradients(gradient: Tensor, *rest: Any) -> list[Tensor]:
     *_, sizes, dtypes = rest
-    kinds = zip(by_feature(sizes, len(dtypes.split())) or (), dtypes.split(), strict=True)
+    shapes: Any = by_feature(sizes, len(dtypes.split()))
+    kinds = zip(shapes, dtypes.split(), strict=True)
     return [gradient.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in kinds]
 
 

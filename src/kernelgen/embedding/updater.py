@@ -26,7 +26,6 @@ from kernelgen.torch_compat import amp
 from kernelgen.torch_compat.autograd import after_backward, mark_written
 from kernelgen.virtual.row_cache import RowCache
 
-
 # Some tables of a step, the batch that they take their gradients from, and a factor for each table.
 _Part = tuple[Batch, frozenset[int], Tensor | None]
 
@@ -54,7 +53,6 @@ class Updater:
         self.scaler: GradScaler | None = None
         self.groups: list[ParamGroup] = []
         self.steps_begun = 0
-        self._marked: dict[int, tuple[int, None]] = {}  # the step that last marked each part
         self._queued: Callable[[], object] = lambda: None  # the update that a running pass holds
         if in_backward:
             amp.watch_scalers()
@@ -134,10 +132,10 @@ class Updater:
         if ids > MAX_IDS or outputs > MAX_OUTPUT:
             raise too_large(ids, outputs)
         entries, start = [], 0
-        for index, (rows, values) in found.items():
+        for index, (own_ids, values) in found.items():
             stop = start + values.numel()
             starts = torch.arange(start, stop, layout.tables[index].dim, device=layout.device)
-            entries.append((rows + layout.first_keys[index]) << 32 | starts)
+            entries.append((own_ids + layout.first_keys[index]) << 32 | starts)
             start = stop
         faults = self.recorder.kernels.forward.faults.record(layout.device)
         saved = SavedLookup(layout, faults, 0, torch.cat(entries))
@@ -170,20 +168,23 @@ class Updater:
             mark_written(tuple(parameters[at] for _, tables, _ in parts for at in tables & used))
             used.difference_update(*(tables for _, tables, _ in parts))
         self.steps_begun += 1
+        marked: dict[int, object] = {}
         try:
-            self._launch(parts, ())
+            self._launch(parts, (), marked)
             forget_gradients()
         except BaseException:
             if self.steps_begun in (receipts := self.state.receipts.view(-1).tolist()):
                 try:
-                    self._launch(parts, receipts)
+                    self._launch(parts, receipts, marked)
                 finally:
                     forget_gradients()
             raise
         return bool(self.recorder.batches)
 
-    def _launch(self, parts: list[_Part], receipts: Sequence[int]) -> None:
-        """Run each kernel whose receipt does not show this step."""
+    def _launch(
+        self, parts: list[_Part], receipts: Sequence[int], marked: dict[int, object]
+    ) -> None:
+        """Run each kernel whose receipt does not show this step, and tell the cache of its rows."""
         ticket, row_ids, launches = self.steps_begun, self._store.storage.row_ids, 0
         for number, part in enumerate(parts):
             batch, tables, factors = part
@@ -201,12 +202,9 @@ class Updater:
                         ticket=ticket,
                     )
                 launches += 1
-            if self._cache is not None and self._marked.get(number, (0,))[0] != ticket:
+            if self._cache is not None and number not in marked:
                 # One statement, so that no exception can come between the launch and its note.
-                self._marked[number] = (
-                    ticket,
-                    self._cache.mark(entries, tables, saved.faults.tensor),
-                )
+                marked[number] = self._cache.mark(entries, tables, saved.faults.tensor)
 
     def _kernels(self, part: _Part, number: int) -> list[Kernel]:
         """For each group of tables. The first kernel of a step's first part counts the step."""

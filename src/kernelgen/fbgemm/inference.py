@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from kernelgen.tables.table import Table
 from kernelgen.fbgemm.common import (
     PRUNED_ID,
     BoundsChecked,
@@ -27,7 +26,7 @@ from kernelgen.fbgemm.enums import (
 )
 from kernelgen.fbgemm.options import RecordCacheMetrics
 from kernelgen.quantized import FORMATS, Minifloat, QuantizedEmbeddingBags
-from kernelgen.tables.table import HostTable
+from kernelgen.tables.table import HostTable, Table
 
 Parts = tuple[Tensor, Tensor | None]
 

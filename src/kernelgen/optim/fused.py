@@ -110,7 +110,7 @@ class FusedOptimizer(BareOptimizer):
 
     @property
     def state(self) -> dict[Tensor, dict[str, Any]]:  # type: ignore[override]
-        """As in torch's optimizers, by parameter. The tensors are views, and the dicts are copies."""
+        """By parameter, as in torch's optimizers. The dicts are copies, the tensors views."""
         parameters, progress = self.bags.engine.store.parameters(), self.updater.state.progress()
         return {
             parameter: {**self.table_state(index), **checkpoint.progress_entries(progress[index])}
@@ -164,7 +164,8 @@ class FusedOptimizer(BareOptimizer):
         """States are views, as in torch's own optimizers."""
         self.bags.check()
         with self.bags.engine.lock:
-            own, virtual, state, groups = self.state, self._virtual_tables(), {}, []
+            own, virtual, groups = self.state, self._virtual_tables(), []
+            state: dict[int, dict[str, Any]] = {}
             for group in self.updater.groups:
                 keys = list(range(len(state), len(state) + len(group["params"])))
                 numbers = {name: checkpoint.plain(value) for name, value in group.items()}

@@ -84,7 +84,7 @@ def atomic_no_grad(function: Callable[_Arguments, _Result]) -> Callable[_Argumen
 
 
 def finishing(change: Callable[[], object]) -> None:
-    """Make a change that is safe to repeat. If an exception cuts it short, finish it, then raise."""
+    """Make a change that is safe to repeat, and finish it even if an exception cuts it short."""
     try:
         change()
     except BaseException:

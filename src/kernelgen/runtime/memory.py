@@ -44,7 +44,7 @@ def allocator(dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]
 
 
 class RecycledMemory:
-    """Gives out zeros. On the host, where fresh pages are slow, it reuses those that were let go."""
+    """Gives out zeros. On the host, where fresh pages are slow, it reuses those let go."""
 
     def __init__(self) -> None:
         self._spare: dict[int, Tensor] = {}  # at most one for each purpose

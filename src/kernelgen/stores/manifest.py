@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from kernelgen.stores.records import WEIGHTS, Field, RecordLayout
+from kernelgen.tables.optimizer_state import Progress
 from kernelgen.tables.virtual_table import VirtualTable
 
 FORMAT_VERSION = 2
@@ -32,7 +33,7 @@ class Manifest:
     init_range: list[float] | str | None = None  # version 1 did not say
     rows: int = 0
     # The optimizer's step, rounding seed and table-wide states, if there was one.
-    progress: dict[str, Any] | None = None
+    progress: Progress | None = None
     # Tables that were committed together share `commit`, and each lists the others in `peers`.
     commit: str = ""
     peers: list[str] = field(default_factory=list)

@@ -171,7 +171,7 @@ def check_tensors(indices: object, offsets: object, sample_weights: object) -> N
 def output_shape(
     widths: Sequence[int], pooling: str, id_count: int, bags: int, sizes: list[int]
 ) -> list[int]:
-    """For a tracer, whose sizes may be symbolic. `sizes` are the flattened `batch_sizes`, if any."""
+    """For a tracer, whose sizes may be symbolic. `sizes` are any `batch_sizes`, flattened."""
     if pooling == "none":
         return [id_count, widths[0]]
     if ranks := len(sizes) // len(widths):

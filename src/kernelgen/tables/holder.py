@@ -26,7 +26,7 @@ class _TableOrMethod:
 class TableHolder(StoringModule):
     """Its tables share memory. In a checkpoint each stands alone, as other modules' tensors do."""
 
-    type, to, cpu, cuda, half, float, double, compile = (_TableOrMethod() for _ in range(8))  # type: ignore[assignment]
+    type, to, cpu, cuda, half, float, double, compile = (_TableOrMethod() for _ in range(8))
 
     def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, parameter in parameters_of(self).items():

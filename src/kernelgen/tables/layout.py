@@ -19,7 +19,7 @@ CACHE_LINE = 32  # in elements
 
 @dataclass(frozen=True)
 class StoredTable:
-    """A table as the kernels see it. For a cached table that is its slab, with a row for each slot."""
+    """A table as the kernels see it. Of a cached table they see its slab, a row for each slot."""
 
     name: str
     rows: int

@@ -27,6 +27,11 @@ class Progress(TypedDict):
 class OptimizerState:
     """Until the tables move, these tensors only change in place: a CUDA graph may hold them."""
 
+    clock: Tensor  # the step count and the rounding seed
+    swept: Tensor  # the step at which each table was last swept
+    numbers: Tensor  # for each table, its hyper-parameters and its table-wide states
+    receipts: Tensor  # where each launch of a step leaves its ticket; at most two for each table
+
     def __init__(
         self, rule: Optimizer, layout: Layout, seed: int, stochastic_rounding: bool
     ) -> None:
@@ -118,11 +123,10 @@ class OptimizerState:
 
     def _start(self, layout: Layout) -> None:
         device, tables = layout.device, len(layout)
-        self.clock = torch.tensor([0, self._first_seed], device=device)  # the step count and seed
+        self.clock = torch.tensor([0, self._first_seed], device=device)
         self.swept = torch.zeros(tables, dtype=torch.int64, device=device)
         shape = (tables, len(self.rule.settings))
         self.numbers = torch.zeros(shape, dtype=torch.float64, device=device)
-        # Each launch of a step leaves its ticket in one of these. There are at most two a table.
         self.receipts = torch.zeros(2 * tables, 1, dtype=torch.int64, device=device)
 
     def _zeros(self, group: Group, device: torch.device | None = None) -> list[Tensor]:

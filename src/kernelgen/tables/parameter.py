@@ -46,7 +46,7 @@ class TableParameter(nn.Parameter):
     before_use: Callable[[], object] | None = None
     # This is a weak reference. In a cycle, the tables' memory would outlive their last user.
     keeper: Callable[[], GradientKeeper | None] = staticmethod(lambda: None)
-    index = 0
+    table_index = 0
 
     @classmethod
     def convert(cls, parameter: nn.Parameter) -> "TableParameter":
@@ -61,14 +61,14 @@ class TableParameter(nn.Parameter):
     @property
     def grad(self) -> Tensor | None:
         if (keeper := self.keeper()) is not None:
-            return keeper.gradient_of(self.index)
+            return keeper.gradient_of(self.table_index)
         gradient: Tensor | None = _plain_grad.__get__(self)
         return gradient
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
         if (keeper := self.keeper()) is not None:
-            keeper.set_gradient(self.index, gradient)
+            keeper.set_gradient(self.table_index, gradient)
         else:
             _plain_grad.__set__(self, gradient)
 
@@ -102,7 +102,7 @@ class TableParameter(nn.Parameter):
             result = function(*arguments, **keywords)
             is_change = function.__name__ in _CHANGES and isinstance(arguments[0], cls)
             if is_change and (keeper := arguments[0].keeper()) is not None:
-                keeper.notice_change(arguments[0].index, arguments[0])
+                keeper.notice_change(arguments[0].table_index, arguments[0])
             return result
 
 
@@ -117,10 +117,10 @@ def _hand_over(parameter: TableParameter) -> None:
             gradient = _plain_grad.__get__(parameter)
             _plain_grad.__set__(parameter, None)
         if gradient is not None and not keeper.only_lookups:
-            keeper.add_gradient(parameter.index, gradient)
+            keeper.add_gradient(parameter.table_index, gradient)
 
 
-def _backward(*arguments: Any, inputs: Any = None, **keywords: Any) -> None:
+def _backward(tensors: Any, inputs: Any = None, **keywords: Any) -> None:
     """A fused lookup is not linked to its tables in the graph, but to its keeper's anchors."""
     with ExitStack() as stack:
         for keeper, tables in _by_keeper(inputs).items():
@@ -129,7 +129,7 @@ def _backward(*arguments: Any, inputs: Any = None, **keywords: Any) -> None:
                 *stack.enter_context(keeper.only_for(frozenset(tables))),
             ]
         stack.enter_context(without_overrides())
-        torch.autograd.backward(*arguments, inputs=inputs, **keywords)
+        torch.autograd.backward(tensors, inputs=inputs, **keywords)
 
 
 def _grad(outputs: Any, inputs: Sequence[Any], **keywords: Any) -> tuple[Tensor | None, ...]:
@@ -156,7 +156,7 @@ def _by_keeper(values: object) -> dict[GradientKeeper, list[int]]:
     found: dict[GradientKeeper, list[int]] = {}
     for table in _tables_in(values):
         if (keeper := table.keeper()) is not None:
-            found.setdefault(keeper, []).append(table.index)
+            found.setdefault(keeper, []).append(table.table_index)
     return found
 
 
@@ -171,4 +171,4 @@ def _announce_use(function: Any, arguments: Sequence[Any], keywords: Mapping[str
         if table.before_use is not None:
             table.before_use()
         if (keeper := table.keeper()) is not None:
-            keeper.used.add(table.index)
+            keeper.used.add(table.table_index)

@@ -62,7 +62,7 @@ class TableStore:
         return list(map(Tensor.data_ptr, parameters_of(self.holder).values())) != self._addresses
 
     def where_parameters_are(self) -> tuple[tuple[AnyTable, ...], torch.device]:
-        """The types and the device that the parameters have now, as far as the tables can follow."""
+        """The types and the device that the parameters have, as far as tables can take them."""
         pairs = list(zip(self.tables, self.parameters(), strict=True))
         tables = tuple(
             replace(table, dtype=parameter.dtype)

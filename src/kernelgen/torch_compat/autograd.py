@@ -19,9 +19,9 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 
-def applier(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+def applier(function: Any) -> Callable[..., Tensor]:
     """`function.apply`, less its preparation for `torch.func`, which is a fifth of a small call."""
-    directly: Callable[..., Tensor] = super(torch.autograd.Function, function).apply
+    directly = super(torch.autograd.Function, function).apply
     is_transformed = torch._C._are_functorch_transforms_active
     return lambda *arguments: (function.apply if is_transformed() else directly)(*arguments)
 

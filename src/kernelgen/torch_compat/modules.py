@@ -30,7 +30,7 @@ class StoringModule(nn.Module):
         super()._apply(convert)  # type: ignore[no-untyped-call]
 
     def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(saved, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(saved, prefix, keep_vars)
 
     def load_tensors(self, loading: Loading) -> None:
         loading.load_rest()
@@ -61,7 +61,7 @@ class StoringModule(nn.Module):
         def load_rest() -> None:
             try:
                 self._load_state_dict_pre_hooks = {}  # they have run
-                torch_load(*arguments, *reports)  # type: ignore[no-untyped-call]
+                torch_load(*arguments, *reports)
             finally:
                 self._load_state_dict_pre_hooks = hooks
 

@@ -13,7 +13,7 @@ class _Empty(torch.optim.Optimizer):
 
 
 class BareOptimizer(torch.optim.Optimizer):
-    """A subclass defines `update`, `checkpoint` and `restore`. This runs torch's hooks around them."""
+    """Runs torch's hooks around a subclass's `update`, `checkpoint` and `restore`."""
 
     # How many global hooks of each kind the subclass knows to have no effect on it.
     idle_global_hooks = 0

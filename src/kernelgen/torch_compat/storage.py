@@ -20,7 +20,7 @@ def sliceable(flat: Tensor) -> Tensor:
         return flat
     whole = storage[:]
     setattr(whole, _PARENT, storage)
-    return flat.new_empty(0).set_(whole, flat.storage_offset(), flat.shape)
+    return _over(whole, flat, flat.storage_offset())
 
 
 def with_own_storage(tensor: Tensor) -> Tensor:
@@ -28,11 +28,15 @@ def with_own_storage(tensor: Tensor) -> Tensor:
     if tensor.is_meta:
         return torch.empty_like(tensor)
     if not tensor.numel():  # every empty storage has the same address, null
-        return tensor.new_empty(0).set_(tensor.new_empty(1).untyped_storage()[:0], 0, tensor.shape)
+        return _over(tensor.new_empty(1).untyped_storage()[:0], tensor)
     storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.element_size()
     parent = _parent_of(storage)
     part = (storage if parent is None else parent)[start : start + tensor.nbytes]
-    return tensor.new_empty(0).set_(part, 0, tensor.shape)
+    return _over(part, tensor)
+
+
+def _over(storage: torch.UntypedStorage, like: Tensor, offset: int | torch.SymInt = 0) -> Tensor:
+    return like.new_empty(0).set_(storage, offset, like.shape, like.stride())
 
 
 def _parent_of(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:

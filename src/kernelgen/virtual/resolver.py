@@ -107,11 +107,11 @@ class Resolver:
         for rows, positions in self._misses(found.missed, self._slabs_that_missed()):
             rows.prefetch(distinct(found.indices[positions].long()).cpu())
 
-    def mark(self, entries: Tensor, trained: Collection[int], fault: Tensor) -> None:
+    def mark(self, entries: Tensor, trained: Collection[int], fault: Tensor) -> object:
         now = {clock: microseconds(clock) for clock in set(self._clocks.values())}
         times = [now[clock] if at in trained else NOT_TRAINED for at, clock in self._clocks.items()]
         on_device = torch.tensor(times, device="cpu").to(self.device, non_blocking=True)
-        self._mark(
+        return self._mark(
             slabs=self._slabs, tallies=self._tallies, times=on_device, entries=entries, fault=fault
         )
 

@@ -200,7 +200,7 @@ class RowCache:
         tables = {index: rows for index, rows in self.tables.items() if index in trained}
         sweep_where_due(self._state, tables, fault)
 
-    def mark(self, entries: Tensor, trained: Collection[int], fault: Tensor) -> None:
+    def mark(self, entries: Tensor, trained: Collection[int], fault: Tensor) -> object:
         """Note that the rows of these sorted entries have changed."""
         assert self._resolver is not None
         self._committer.has_stepped = True
