@@ -41,9 +41,10 @@ class Recorder:
         self.trained = self.hooked = self.recorded = frozenset[int]()
         self.has_trained_table = self.has_hooked_table = False  # for a compiled graph's guards
         self.is_hidden = False  # from an ordinary optimizer that also holds the tables
-        self.passed_over_by: set[int] = set()  # the ids of those that have stepped since backward
-        self.was_stepped = False
-        self.on_gradient: Callable[[Batch | None], None] = lambda batch: None
+        self.passed_over_by: tuple[int, ...] = ()  # the ids of those that have since stepped
+        self.was_stepped = self.only_lookups = False
+        self.used = set(range(len(kernels.store.tables)))
+        self.on_gradient: Callable[[Batch | None], None] | None = None
         self.on_discard: Callable[[], None] = lambda: None
         self._round = self._dropped = 0
         self._only: frozenset[int] | None = None
@@ -66,7 +67,7 @@ class Recorder:
                 if not isinstance(parameter, TableParameter) or parameter.keeper() is None:
                     parameter.grad = None
                 table = TableParameter.convert(parameter)
-                table.keeper, table.index = weakref.ref(self), index
+                table.keeper, table.table_index = weakref.ref(self), index
             tables = list(enumerate(parameters))
             self._choose(
                 frozenset(index for index, each in tables if each.requires_grad),
@@ -104,11 +105,13 @@ class Recorder:
                 self._drop_cleared_batches()
             if self.batches:
                 self._check_room(batch)
-            self.on_gradient(batch)
+            if self.on_gradient is not None:
+                self.on_gradient(batch)
             self.batches.append(batch)
-            for index in self.seen.keys() & batch.tables if self.seen else ():
-                self._own(index).add_batch(batch)
-            self.is_hidden, self.passed_over_by = False, set()
+            if self.seen:
+                for index in self.seen.keys() & batch.tables:
+                    self._own(index).add_batch(batch)
+            self.is_hidden, self.passed_over_by = False, ()
 
     def offer(self, batch: Batch) -> None:
         """Called by a compiled backward, which runs whole whatever autograd was asked for.
@@ -134,7 +137,9 @@ class Recorder:
         if self.batches and index not in self.seen:
             with self.lock:
                 if own := [batch for batch in self.batches if index in batch.tables]:
-                    self.seen[index] = GradientTensor.of(TableGradient(self.kernels, index, self._round, own))
+                    self.seen[index] = GradientTensor.of(
+                        TableGradient(self.kernels, index, self._round, own)
+                    )
         return self.seen.get(index)
 
     def set_gradient(self, index: int, gradient: Tensor | None) -> None:
@@ -150,8 +155,10 @@ class Recorder:
     def add_gradient(self, index: int, gradient: Tensor) -> None:
         """Called by backward, for any use of a table but a lookup."""
         with self.lock:
-            self.is_hidden, self.passed_over_by = False, set()
-            self.on_gradient(None)
+            self.is_hidden, self.passed_over_by = False, ()
+            if self.on_gradient is not None:
+                self.on_gradient(None)
+            self.used.add(index)
             self.gradient_of(index)
             self._own(index).add(gradient)
 
@@ -174,7 +181,8 @@ class Recorder:
         """Drop every gradient, without a step."""
         with self.lock:
             is_waste = not self.was_stepped and self.has_gradients
-            self.clear()
+            if self.batches or self.seen:
+                self.clear()
             self.on_discard()
         if is_waste:
             self._dropped += 1
@@ -197,7 +205,9 @@ class Recorder:
 
     def _own(self, index: int) -> TableGradient:
         if (tensor := self.seen.get(index)) is None:
-            tensor = self.seen[index] = GradientTensor.of(TableGradient(self.kernels, index, self._round))
+            tensor = self.seen[index] = GradientTensor.of(
+                TableGradient(self.kernels, index, self._round)
+            )
         return tensor.value
 
     def _as_own(self, index: int, gradient: Tensor) -> GradientTensor:
@@ -213,7 +223,7 @@ class Recorder:
                 f"this table's gradient is {list(own.shape)} on {own.device}, got "
                 f"{list(gradient.shape)} on {gradient.device}"
             )
-        own.value.add(gradient)
+        own.value.assign(gradient)
         return own
 
     def _drop_cleared_batches(self) -> None:

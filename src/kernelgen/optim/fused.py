@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import cache
+from operator import is_not
 from typing import Any, ClassVar
 
 import torch
@@ -109,7 +110,7 @@ class FusedOptimizer(BareOptimizer):
 
     @property
     def state(self) -> dict[Tensor, dict[str, Any]]:  # type: ignore[override]
-        """As in torch's optimizers, by parameter. The tensors are views, and the dicts are copies."""
+        """By parameter, as in torch's optimizers. The dicts are copies, the tensors views."""
         parameters, progress = self.bags.engine.store.parameters(), self.updater.state.progress()
         return {
             parameter: {**self.table_state(index), **checkpoint.progress_entries(progress[index])}
@@ -140,29 +141,31 @@ class FusedOptimizer(BareOptimizer):
         return self.updater.recorder.has_gradients
 
     def update(self) -> None:
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(self._update)()  # type: ignore[no-untyped-call]
-        else:
-            self._update()
+        if is_tracing():
+            if torch.compiler.is_compiling():
+                return torch.compiler.disable(self._update)()  # type: ignore[no-untyped-call,no-any-return]
+            refuse_tracing("a fused optimizer's step")
+        self._update()
 
     def _update(self) -> None:
-        engine, updater = self.bags.engine, self.updater
+        engine, updater, groups = self.bags.engine, self.updater, self.param_groups
         if engine.updater is not updater:
             raise RuntimeError("another optimizer has been attached to these tables since this one")
-        if is_tracing():
-            refuse_tracing("a fused optimizer's step")
-        if list(map(id, self.param_groups)) != list(map(id, updater.groups)):  # they were replaced
-            self._configure(self.rule, self._checked_groups(self.rule, self.param_groups))
+        if len(groups) != len(updater.groups) or any(map(is_not, groups, updater.groups)):
+            self._configure(self.rule, self._checked_groups(self.rule, groups))
         with engine.lock:
-            engine.refresh()
-            engine.forward_pass.faults.poll()
+            if engine.store.may_have_changed:
+                engine.refresh()
+            if not engine.store.storage.is_on_host:  # there a lookup raises its own faults
+                engine.forward_pass.faults.poll()
             updater.step()
 
     def checkpoint(self) -> dict[str, Any]:
         """States are views, as in torch's own optimizers."""
         self.bags.check()
         with self.bags.engine.lock:
-            own, virtual, state, groups = self.state, self._virtual_tables(), {}, []
+            own, virtual, groups = self.state, self._virtual_tables(), []
+            state: dict[int, dict[str, Any]] = {}
             for group in self.updater.groups:
                 keys = list(range(len(state), len(state) + len(group["params"])))
                 numbers = {name: checkpoint.plain(value) for name, value in group.items()}

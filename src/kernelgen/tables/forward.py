@@ -174,7 +174,7 @@ def as_factors(sample_weights: Tensor, id_count: int, device: torch.device) -> T
 def output_shape(
     widths: Sequence[int], pooling: str, id_count: int, bags: int, sizes: list[int]
 ) -> list[int]:
-    """For a tracer, whose sizes may be symbolic. `sizes` are the flattened `batch_sizes`, if any."""
+    """For a tracer, whose sizes may be symbolic. `sizes` are any `batch_sizes`, flattened."""
     if pooling == "none":
         return [id_count, widths[0]]
     if ranks := len(sizes) // len(widths):

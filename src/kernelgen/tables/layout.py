@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kernelgen.genscript.arguments import Record
 from kernelgen.genscript.operators.embedding import MAX_KEYS, NO_PADDING, SEGMENT, TABLE
+from kernelgen.runtime.streams import stream_getter
 from kernelgen.tables.table import Table
 
 CACHE_LINE = 32  # in elements
@@ -19,7 +20,7 @@ CACHE_LINE = 32  # in elements
 
 @dataclass(frozen=True)
 class StoredTable:
-    """A table as the kernels see it. For a cached table that is its slab, with a row for each slot."""
+    """A table as the kernels see it. Of a cached table they see its slab, a row for each slot."""
 
     segment: ClassVar[Record] = SEGMENT  # describes one of its features to the lookup kernel
     spare_elements: ClassVar[int] = 0  # how far a kernel may read past the last row
@@ -144,6 +145,7 @@ class Layout:
     ) -> None:
         self.tables, self.feature_tables = tuple(tables), tuple(feature_tables)
         self.device, self.table_alignment = device, table_alignment
+        self.current_stream = stream_getter(device)
         self.first_keys = first_keys = [0, *accumulate(table.key_count for table in tables)]
         if (last_key := first_keys[-1] - 1) > MAX_KEYS:
             raise ValueError(

@@ -28,6 +28,10 @@ _CHANGES = (
 class GradientKeeper(Protocol):
     """What keeps the gradients of a module's fused tables, which it knows by their indices."""
 
+    used: set[int]  # the tables that autograd may have saved since the last step
+    # Whether only lookups train the tables, as in FBGEMM. To any other use they are constants.
+    only_lookups: bool
+
     def gradient_of(self, index: int) -> Tensor | None: ...
     def set_gradient(self, index: int, gradient: Tensor | None) -> None: ...
     def add_gradient(self, index: int, gradient: Tensor) -> None: ...
@@ -42,7 +46,7 @@ class TableParameter(nn.Parameter):
     before_use: Callable[[], object] | None = None
     # This is a weak reference. In a cycle, the tables' memory would outlive their last user.
     keeper: Callable[[], GradientKeeper | None] = staticmethod(lambda: None)
-    index = 0
+    table_index = 0
 
     @classmethod
     def convert(cls, parameter: nn.Parameter) -> "TableParameter":
@@ -57,14 +61,14 @@ class TableParameter(nn.Parameter):
     @property
     def grad(self) -> Tensor | None:
         if (keeper := self.keeper()) is not None:
-            return keeper.gradient_of(self.index)
+            return keeper.gradient_of(self.table_index)
         gradient: Tensor | None = _plain_grad.__get__(self)
         return gradient
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
         if (keeper := self.keeper()) is not None:
-            keeper.set_gradient(self.index, gradient)
+            keeper.set_gradient(self.table_index, gradient)
         else:
             _plain_grad.__set__(self, gradient)
 
@@ -86,22 +90,19 @@ class TableParameter(nn.Parameter):
         keywords = keywords or {}
         if torch.compiler.is_compiling():
             if any(table.before_use is not None for table in _tables_in((arguments, keywords))):
-                torch.compiler.disable(_flush)(function, arguments, keywords)  # type: ignore[no-untyped-call]
+                torch.compiler.disable(_announce_use)(function, arguments, keywords)  # type: ignore[no-untyped-call]
             with without_overrides():
                 return function(*arguments, **keywords)
         if function is torch.autograd.backward:
             return _backward(*arguments, **keywords)
         if function is torch.autograd.grad and _by_keeper(arguments[1]):
-            raise RuntimeError(
-                "torch.autograd.grad cannot give the gradient of a table that has a fused "
-                "optimizer. Call backward(), and read the table's .grad"
-            )
+            return _grad(*arguments, **keywords)
         with without_overrides():
-            _flush(function, arguments, keywords)
+            _announce_use(function, arguments, keywords)
             result = function(*arguments, **keywords)
-            if function.__name__ in _CHANGES and isinstance(table := arguments[0], cls):
-                if (keeper := table.keeper()) is not None:
-                    keeper.notice_change(table.index, table)
+            is_change = function.__name__ in _CHANGES and isinstance(arguments[0], cls)
+            if is_change and (keeper := arguments[0].keeper()) is not None:
+                keeper.notice_change(arguments[0].table_index, arguments[0])
             return result
 
 
@@ -115,11 +116,11 @@ def _hand_over(parameter: TableParameter) -> None:
         with without_overrides():
             gradient = _plain_grad.__get__(parameter)
             _plain_grad.__set__(parameter, None)
-        if gradient is not None:
-            keeper.add_gradient(parameter.index, gradient)
+        if gradient is not None and not keeper.only_lookups:
+            keeper.add_gradient(parameter.table_index, gradient)
 
 
-def _backward(*arguments: Any, inputs: Any = None, **keywords: Any) -> None:
+def _backward(tensors: Any, inputs: Any = None, **keywords: Any) -> None:
     """A fused lookup is not linked to its tables in the graph, but to its keeper's anchors."""
     with ExitStack() as stack:
         for keeper, tables in _by_keeper(inputs).items():
@@ -128,7 +129,23 @@ def _backward(*arguments: Any, inputs: Any = None, **keywords: Any) -> None:
                 *stack.enter_context(keeper.only_for(frozenset(tables))),
             ]
         stack.enter_context(without_overrides())
-        torch.autograd.backward(*arguments, inputs=inputs, **keywords)
+        torch.autograd.backward(tensors, inputs=inputs, **keywords)
+
+
+def _grad(outputs: Any, inputs: Sequence[Any], **keywords: Any) -> tuple[Tensor | None, ...]:
+    """As in FBGEMM, tables that only lookups train are updated, and count as unused."""
+    keepers = _by_keeper(inputs)
+    if not (keywords.get("allow_unused") and all(keeper.only_lookups for keeper in keepers)):
+        raise RuntimeError(
+            "torch.autograd.grad cannot give the gradient of a table that has a fused "
+            "optimizer. Call backward(), and read the table's .grad"
+        )
+    with ExitStack() as stack:
+        wanted = list(inputs)
+        for keeper, tables in keepers.items():
+            wanted += stack.enter_context(keeper.only_for(frozenset(tables)))
+        stack.enter_context(without_overrides())
+        return torch.autograd.grad(outputs, wanted, **keywords)[: len(inputs)]
 
 
 def _tables_in(values: object) -> list[TableParameter]:
@@ -139,11 +156,11 @@ def _by_keeper(values: object) -> dict[GradientKeeper, list[int]]:
     found: dict[GradientKeeper, list[int]] = {}
     for table in _tables_in(values):
         if (keeper := table.keeper()) is not None:
-            found.setdefault(keeper, []).append(table.index)
+            found.setdefault(keeper, []).append(table.table_index)
     return found
 
 
-def _flush(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+def _announce_use(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
     if function.__name__ in ("__get__", "__set__", "__delete__"):  # of an attribute
         uses_values = (
             function.__name__ == "__get__" and function.__self__.__name__ in _VIEW_ATTRIBUTES
@@ -153,3 +170,5 @@ def _flush(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any])
     for table in _tables_in((arguments, keywords)) if uses_values else ():
         if table.before_use is not None:
             table.before_use()
+        if (keeper := table.keeper()) is not None:
+            keeper.used.add(table.table_index)

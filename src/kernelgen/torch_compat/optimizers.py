@@ -13,7 +13,7 @@ class _Empty(torch.optim.Optimizer):
 
 
 class BareOptimizer(torch.optim.Optimizer):
-    """A subclass defines `update`, `checkpoint` and `restore`. This runs torch's hooks around them."""
+    """Runs torch's hooks around a subclass's `update`, `checkpoint` and `restore`."""
 
     # How many global hooks of each kind the subclass knows to have no effect on it.
     idle_global_hooks = 0
@@ -48,7 +48,7 @@ class BareOptimizer(torch.optim.Optimizer):
             or len(_global_optimizer_post_hooks) > idle
         ):
             return self.profile_hook_step(BareOptimizer._step)(self, closure)
-        return self._step(closure)
+        return self.update() if closure is None else self._step(closure)
 
     # This keeps torch from wrapping `step`, since its wrapper takes longer than a small update.
     step.hooked = True  # type: ignore[attr-defined]
