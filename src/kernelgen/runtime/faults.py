@@ -22,6 +22,7 @@ from kernelgen.runtime.devices import is_capturing, synchronize
 Details = Callable[[int], Mapping[str, object]]
 
 _REMEMBERED_FAULTS = 16
+_SKIPPED = FAULT.fields.index("skipped")
 # A kernel in flight may write to a mailbox whose record is gone, so pinned ones are reused and
 # never freed. The next owner then finds no fault behind the flag, and clears it.
 _retired_mailboxes: list[Tensor] = []
@@ -85,8 +86,10 @@ class FaultRecord:
 
     @property
     def skipped(self) -> int:
+        if self.tensor.is_cpu:  # the FBGEMM adapters ask after every call, and indexing is slow
+            return ctypes.c_int64.from_address(self.address + 8 * _SKIPPED).value
         synchronize(self.device)
-        return 0 if self.tensor.is_meta else int(self.tensor[FAULT.fields.index("skipped")])
+        return 0 if self.tensor.is_meta else int(self.tensor[_SKIPPED])
 
     def _raise_fault(self) -> None:
         synchronize(self.device)
