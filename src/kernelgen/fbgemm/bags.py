@@ -43,6 +43,8 @@ class PackedBags(EmbeddingBags):
 class FlatStore(TableStore):
     """Its holder has all the tables in one parameter, `weights`, which kernels read in place."""
 
+    _address: int
+
     def parameters(self) -> list[nn.Parameter]:
         return [parameters_of(self.holder)["weights"]]
 
@@ -120,12 +122,12 @@ class FlatBags(nn.Module):
         batch_sizes: BatchSizes | None = None,
     ) -> Tensor:
         check_tensors(indices, offsets, per_sample_weights)
-        if "weights" not in parameters_of(self):
+        if "weights" not in (parameters := parameters_of(self)):
             # A parametrization or a wrapper such as FSDP has put a tensor of its own in its place.
             self.check()
             self._start_engine({"weights": self.weights}, self.device)
-        elif parameters_of(self.engine.store.holder) is not parameters_of(self):
-            self._start_engine(parameters_of(self), self.device)
+        elif parameters_of(self.engine.store.holder) is not parameters:
+            self._start_engine(parameters, self.device)
         return (torch_ops.forward if is_tracing() else Engine.forward)(
             self.engine,
             indices,
@@ -168,7 +170,8 @@ class FlatBags(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "_settings" in state:  # it was pickled by 0.2.0
-            (self._pooling, skips), _ = map(vars(self).pop, ("_settings", "_gradients"))
+            self._pooling, skips = state["_settings"]
+            del self._settings, self._gradients
             self._bad_ids, self._sparse = "skip" if skips else "raise", self.weights.ndim == 2
             self.tables = tuple(replace(table, padding_id=PRUNED_ID) for table in self.tables)
         self._start_engine(parameters_of(self), self.device)
