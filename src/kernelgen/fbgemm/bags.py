@@ -27,14 +27,6 @@ class PackedBags(EmbeddingBags):
 
     table_alignment = 1
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.engine.allows_stale_rows = True
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.engine.allows_stale_rows = True
-
     def reset_parameters(self) -> None:
         for weights in self.weights:
             weights.zero_()

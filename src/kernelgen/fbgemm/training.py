@@ -169,7 +169,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
             self.fused = kind(
                 self.bags, in_backward=True, stochastic_rounding=stochastic_rounding, **settings
             )
-            self.fused.updater.recorder.only_lookups = True
+            self._follow_fbgemm()
             is_own = isinstance(optimizer, type)
             self._saves_iter = is_own or kind.declared.rule not in SPECS_SAVED_WITHOUT_STEP
         self.scaler = scaler
@@ -404,8 +404,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._follow_fbgemm()
+
+    def _follow_fbgemm(self) -> None:
+        """These two rules differ from `nn.Embedding`'s, and a copy of the parts forgets them."""
         if self.fused is not None:
-            self.fused.updater.recorder.only_lookups = True
+            self.bags.engine.allows_stale_rows = self.fused.updater.recorder.only_lookups = True
 
     @property
     def _views(self) -> Views:
