@@ -140,8 +140,8 @@ def test_it_compiles_as_one_graph(served):
         served.set_remappings({"item": torch.randint(-1, 2, (30,))})
         inputs = sample([50, 30], batch, served.device)
         assert torch.equal(compiled(*inputs), served(*inputs))
-    compiled(inputs[0] + 50, inputs[1])
     with pytest.raises(IndexError, match="out of range"):
+        compiled(inputs[0] + 50, inputs[1])
         served.check()
 
 

@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from kernelgen.fbgemm.common import (
+from kernelgen.fbgemm.base import (
     PRUNED_ID,
     BoundsChecked,
     Device,
     device_from,
     float_type,
-    refuse,
     table_names_from,
+    unsupported,
 )
 from kernelgen.fbgemm.enums import (
     BoundsCheckMode,
@@ -27,11 +25,13 @@ from kernelgen.fbgemm.enums import (
 from kernelgen.fbgemm.options import RecordCacheMetrics
 from kernelgen.quantized import FORMATS, Minifloat, QuantizedEmbeddingBags
 from kernelgen.tables.table import HostTable, Table
+from kernelgen.torch_compat.modules import Loading, StoringModule, submodules_of
+from kernelgen.torch_compat.tracing import is_tracing
 
 Parts = tuple[Tensor, Tensor | None]
 
 
-class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked):
+class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
     """Takes FBGEMM's arguments; docs/fbgemm.md lists what becomes of each. `bags` does the work."""
 
     bags: QuantizedEmbeddingBags
@@ -68,7 +68,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked):
         indices_dtype: torch.dtype = torch.int32,
     ) -> None:
         super().__init__()
-        refuse(
+        unsupported(
             reverse_qparam=reverse_qparam, scale_bias_size_in_bytes=scale_bias_size_in_bytes != 4
         )
         device = device_from(device, use_cpu=False)
@@ -84,8 +84,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked):
         tables, formats = [], []
         names = table_names_from([spec[0] for spec in embedding_specs], len(embedding_specs))
         for name, (_, rows, dim, kind, location) in zip(names, embedding_specs, strict=True):
-            refuse(SparseType=SparseType(kind).value not in known)
-            refuse(EmbeddingLocation=EmbeddingLocation(location) is EmbeddingLocation.MTIA)
+            unsupported(SparseType=SparseType(kind).value not in known)
+            unsupported(EmbeddingLocation=EmbeddingLocation(location) is EmbeddingLocation.MTIA)
             on_host = (
                 EmbeddingLocation(location) is not EmbeddingLocation.DEVICE and not enforce_hbm
             )
@@ -114,14 +114,14 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked):
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        bags: Any = self._modules["bags"]
+        bags = submodules_of(self)["bags"]
         device = bags.device
         if indices.device != device or offsets.device != device:
             indices, offsets = indices.to(device), offsets.to(device)
         if per_sample_weights is not None:
             per_sample_weights = per_sample_weights.to(device)
         output: Tensor = bags.forward(indices, offsets, per_sample_weights)
-        if output.is_cpu and not is_compiling():
+        if output.is_cpu and not is_tracing():
             self._warn_of_skipped_ids()
         return output
 
@@ -212,7 +212,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked):
 
     def reset_weights_placements_and_offsets(self, device: torch.device, location: int) -> None:
         is_managed = EmbeddingLocation(location).name.startswith("MANAGED")
-        refuse(location=is_managed and not isinstance(self.bags.tables[0], HostTable))
+        unsupported(location=is_managed and not isinstance(self.bags.tables[0], HostTable))
         if self.current_device.type == "meta":
             self.to_empty(device=device)
         self.to(device)
@@ -222,17 +222,20 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked):
 
     prefetch = reset_cache_states = update_cache_load_factor = recompute_module_buffers = _keep_up
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+    def load_tensors(self, loading: Loading) -> None:
         """FBGEMM's own has no weights, so only its remappings are taken."""
+        state_dict, prefix = loading.saved, loading.prefix
         if f"{prefix}weights_tys" in state_dict:
             keys = [key for key in state_dict if key.startswith(prefix)]
             saved = {key.removeprefix(prefix): state_dict.pop(key) for key in keys}
-            refuse(use_array_for_index_remapping=len(saved.get("index_remapping_hash_table", ())))
+            unsupported(
+                use_array_for_index_remapping=len(saved.get("index_remapping_hash_table", ()))
+            )
             if len(rows := saved.get("index_remappings_array", ())):
                 ends = pairwise(saved["index_remappings_array_offsets"].tolist())
                 self.set_index_remappings_array([rows[start:end] for start, end in ends])
-            self.bags.state_dict(destination=state_dict, prefix=f"{prefix}bags.")
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
+            self.bags.state_dict(destination=state_dict, prefix=f"{prefix}bags.", keep_vars=True)
+        loading.load_rest()
 
 
 def _shapes(tables: Sequence[Parts]) -> list[list[list[int] | None]]:
