@@ -197,6 +197,13 @@ def test_every_replaced_parameter_is_reported():
     assert pickle.loads(pickle.dumps(module)).bias == 0
 
 
+def test_every_replaced_buffer_is_reported():
+    module, changes = nn.BatchNorm1d(1), []
+    modules.watch_buffers(module, lambda: changes.append(modules.buffers_of(module)["running_var"]))
+    module.running_var = replacement = torch.zeros(1)
+    assert list(map(id, changes)) == [id(replacement)]
+
+
 def test_a_view_is_pickled_alone():
     parameter = nn.Parameter(torch.arange(1e5)[5:7])
     modules.pickle_alone(parameter)

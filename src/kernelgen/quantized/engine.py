@@ -42,6 +42,7 @@ from kernelgen.torch_compat.modules import buffers_of, submodules_of
 from kernelgen.torch_compat.tracing import dynamic_int
 
 CHANGES = 2**32  # a handle is an engine's number times this, plus its count of changes
+_REMEMBERED_PLANS = 256
 _numbers = itertools.count(1)
 
 
@@ -110,18 +111,22 @@ class Engine(ForwardPass):
     def look_up(self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None) -> Tensor:
         bound = self._bound
         try:
-            layout, faults, new_output, kernels = bound.parts
+            layout, faults, new_output, kernels, plans = bound.parts
         except AttributeError:
             kernels = None
         if kernels is None:
             with self.lock:
                 self._bind()
                 return self.look_up(indices, offsets, sample_weights)
-        faults.begin_call()
-        _, shape, batch, _ = self.plan(layout, indices.numel(), offsets, None)
+        id_count, offset_count = indices.numel(), offsets.numel()
+        if (plan := plans.get(offset_count)) is None or id_count > MAX_IDS:
+            plan = self.plan(layout, id_count, offsets, None)
+            if self.pooling != "none" and offset_count > 1 and len(plans) < _REMEMBERED_PLANS:
+                plans[offset_count] = plan  # it holds for any number of ids within the limit
+        _, shape, batch, _ = plan
         indices, offsets = indices.contiguous(), offsets.contiguous()
         if sample_weights is not None:
-            sample_weights = as_factors(sample_weights, indices.numel(), layout.device)
+            sample_weights = as_factors(sample_weights, id_count, layout.device)
         output: Tensor = new_output(*shape)
         for kernel in kernels:
             kernel(
@@ -158,8 +163,13 @@ class Engine(ForwardPass):
                 self.adopt(*self.buffers())
             self.may_have_changed = False
 
-    def adopt(self, rows: Sequence[Tensor], remappings: Mapping[int, Tensor]) -> None:
-        """`place` on the device that these tensors call for."""
+    def adopt(
+        self,
+        rows: Sequence[Tensor],
+        remappings: Mapping[int, Tensor],
+        device: torch.device | None = None,
+    ) -> None:
+        """Check these tensors and `place` them, by default on the device that they call for."""
         for table, each in zip(self.tables, rows, strict=True):
             check_rows(f"table {table.name!r}", table, each)
         for index, each in remappings.items():
@@ -169,7 +179,7 @@ class Engine(ForwardPass):
         devices = [device for on_host, device in real if not on_host and device != self.device]
         if real and self.device.type == "meta":
             devices.append(real[0][1])
-        self.place(rows, remappings, devices[0] if devices else self.device, shares_remappings=True)
+        self.place(rows, remappings, device or [*devices, self.device][0], shares_remappings=True)
 
     def load(self, rows: dict[int, Tensor], remappings: dict[int, Tensor], assigns: bool) -> None:
         """Copy checked tensors in place, so that views and CUDA graphs go on with them."""
@@ -265,7 +275,10 @@ class Engine(ForwardPass):
             for group, (weights, segments) in zip(layout.groups, self._operands, strict=True)
             if self.device.type != "meta"
         ]
-        self._bound.parts = layout, faults, self.storage.new[options.output_dtype], kernels
+        faults.begin_call()  # once will do, since nothing asks which call a fault came from
+        # The CPU kernel asks for huge pages itself, so the output needs no `allocator`.
+        new_output = torch.empty(0, dtype=options.output_dtype, device=self.device).new_empty
+        self._bound.parts = layout, faults, new_output, kernels, {}
 
 
 def memory_of(rows: Sequence[Tensor], remappings: Mapping[int, Tensor]) -> tuple[object, ...]:

@@ -13,7 +13,11 @@ from kernelgen.quantized.engine import CHANGES, Engine, Options, memory_of
 from kernelgen.runtime.operators import define_operator, schema_of
 from kernelgen.tables.forward import output_shape
 from kernelgen.tables.table import HostTable, Table
+from kernelgen.torch_compat.autograd import version_of
 from kernelgen.torch_compat.tracing import is_exporting
+
+# A program's engine, its tensors' versions, and their memory, so that no other takes its address.
+_programs: dict[object, tuple[Engine, list[object], list[torch.UntypedStorage]]] = {}
 
 
 def forward(engine: Engine, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
@@ -53,18 +57,24 @@ def quantized_embedding_bags(
     """It needs no module, so that an exported program can be shipped."""
     by_index = dict(zip(remapped_tables, remappings, strict=True))
     memory = memory_of(rows, by_index)
-    if (engine := Engine.by_memory.get((description, dtype, memory))) is not None:
+    key = description, dtype, memory
+    if (engine := Engine.by_memory.get(key)) is not None:
         engine.refresh()
-    if engine is None or engine.memory != memory:
-        engine = _engine_from(description, dtype)
-        engine.device = indices.device
-        engine.adopt(rows, by_index)
         if engine.memory == memory:
-            weakref.finalize(rows[0], id, engine)  # it lives as long as the program's tensors
-    output = engine.look_up(indices, offsets, sample_weights)
-    if engine.memory != memory:  # it holds copies, so no later call will come to raise its fault
-        engine.faults.check()
-    return output
+            return engine.look_up(indices, offsets, sample_weights)
+    # No module has these tensors. If they do not lie as the kernels need, the engine takes copies,
+    # and takes them again after a write. A tensor of inference mode does not count its writes.
+    tensors = [*rows, *remappings]
+    versions = [object() if each.is_inference() else version_of(each) for each in tensors]
+    engine, seen, _ = _programs.get(key, (None, None, None))
+    if engine is None:
+        engine = _engine_from(description, dtype)
+        engine.adopt(rows, by_index, indices.device)
+        weakref.finalize(rows[0], _programs.pop, key, None)
+    elif seen != versions:
+        engine.load(dict(enumerate(rows)), by_index, assigns=False)
+    _programs[key] = engine, versions, [each.untyped_storage() for each in tensors]
+    return engine.look_up(indices, offsets, sample_weights)
 
 
 def _engine_from(description: str, dtype: torch.dtype) -> Engine:
