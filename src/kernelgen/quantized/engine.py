@@ -116,7 +116,7 @@ class Engine(ForwardPass):
             kernels = None
         if kernels is None:
             with self.lock:
-                self._bind()
+                self._bind_for_thread()
                 return self.look_up(indices, offsets, sample_weights)
         id_count, offset_count = indices.numel(), offsets.numel()
         if (plan := plans.get(offset_count)) is None or id_count > MAX_IDS:
@@ -250,7 +250,7 @@ class Engine(ForwardPass):
         with self.lock:
             finishing(switch)
 
-    def _bind(self) -> None:
+    def _bind_for_thread(self) -> None:
         self.refresh()
         layout, options = self.storage.layout, self.options
         faults, output = self.faults.record(self.device), DType.parse(options.output_dtype)
