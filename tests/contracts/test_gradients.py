@@ -496,6 +496,17 @@ def test_a_hook_on_a_cached_table_is_refused(hardware, table):
     assert optimizer.step_count == 0
 
 
+def test_a_gradient_survives_sharing_the_models_memory():
+    def habit(run):
+        run.model["tied"] = nn.ParameterList(run.tables[:1])
+        run.loss(0).backward()
+        run.model.share_memory()
+        run.step()
+        assert all(table.is_shared() for table in run.tables)
+
+    assert_like_torch(habit, torch.device("cpu"))
+
+
 def test_hooks_see_each_gradient_once(hardware):
     def habit(run):
         new, summed = [], []

@@ -293,3 +293,26 @@ def test_a_bare_optimizer_runs_torchs_hooks_and_suits_a_scaler():
     optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved | {"c": 3})
     optimizer.load_state_dict(optimizer.state_dict())
     assert calls == ["update", "update", "global", "own", "update", {"a": 1, "b": 2, "c": 3}]
+
+
+def test_what_is_only_inlined_or_never_compiled():
+    graphs, seen = [], []
+
+    @tracing.only_inlined
+    def inlined(x):
+        return x + 1
+
+    @tracing.never_compiled
+    def eager(x):
+        seen.append(torch.compiler.is_compiling())
+        return x + 1
+
+    def run(function):
+        backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+        return torch.compile(function, backend=backend)(torch.zeros(()))
+
+    assert run(torch.compiler.disable(lambda x: inlined(x), recursive=False)) == 1
+    assert run(lambda x: eager(x)) == 1
+    assert (graphs, seen) == ([], [False])
+    assert run(lambda x: inlined(x)) == 1
+    assert len(graphs) == 1

@@ -11,6 +11,7 @@ from kernelgen.embedding.batch import Batch
 from kernelgen.embedding.recorder import Recorder
 from kernelgen.tables.saved_lookup import SavedLookup
 from kernelgen.torch_compat.autograd import applier, backward_keeps_graph
+from kernelgen.torch_compat.tracing import only_inlined
 
 # From a batch and the positions of some parameters, to their gradients.
 TableGradients = Callable[[Batch, tuple[int, ...]], Sequence[Tensor]]
@@ -26,6 +27,7 @@ class RecordGradient(torch.autograd.Function):
         return output
 
     @staticmethod
+    @only_inlined
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
         ctx.recorder.record(Batch.of(_take_saved(ctx), gradient, ctx.tables))
         return None, None
@@ -48,6 +50,7 @@ class TableGradient(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @only_inlined
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[3:]
         wanted = tuple(index for index, is_needed in enumerate(needed) if is_needed)
@@ -72,6 +75,7 @@ class SampleWeightGradient(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @only_inlined
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gradient = gradient.contiguous()  # once, for both nodes
         return gradient, ctx.compute(_take_saved(ctx), gradient), None, None

@@ -6,7 +6,7 @@ dense gradient, so its result is right, at the cost of the table's size.
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch import Tensor
 from kernelgen.embedding.table_gradient import TableGradient, norms, overflows, scale, unscale
 from kernelgen.torch_compat.amp import UNSCALE
 from kernelgen.torch_compat.subclasses import WrapperTensor, is_pure, tree_map_only
+from kernelgen.torch_compat.tracing import never_compiled
 
 _ZERO_PRESERVING = ("clamp_", "clamp_min_", "clamp_max_", "nan_to_num_", "neg_", "sign_")
 
@@ -38,6 +39,10 @@ class GradientTensor(WrapperTensor):
     def data_ptr(self) -> int:
         return self.value.dense("data_ptr()").data_ptr()
 
+    def share_memory_(self) -> Self:
+        """It has no storage to share, and torch would read one."""
+        return self
+
     def tolist(self) -> list[Any]:
         return self.to_dense().tolist()
 
@@ -52,6 +57,7 @@ class GradientTensor(WrapperTensor):
         return self.to_dense()
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls,
         operator: Any,

@@ -25,6 +25,7 @@ from kernelgen.tables.store import TableStore
 from kernelgen.torch_compat.autograd import after_backward, backward_id
 from kernelgen.torch_compat.modules import parameters_of, watch_parameters
 from kernelgen.torch_compat.subclasses import without_overrides
+from kernelgen.torch_compat.tracing import only_inlined
 
 _MAX_BATCHES = 1024
 _MEMORY_SHARE = 4  # recorded batches may fill a quarter of the device
@@ -230,6 +231,7 @@ class Recorder:
         kept = {b for each in self.seen.values() if each is not None for b in each.value.batches}
         self.batches = [b for b in self.batches if b in kept or not b.tables <= self.seen.keys()]
 
+    @only_inlined
     def _accept_offers(self, anchor: Tensor) -> None:
         anchor.grad = None
         for batch in self._offered.pop(backward_id(), ()):

@@ -21,7 +21,7 @@ from kernelgen.runtime.operators import composite_operator, define_operator, sch
 from kernelgen.tables.forward import output_shape
 from kernelgen.tables.saved_lookup import SavedLookup
 from kernelgen.tables.variable_batch import BatchSizes, by_feature, flatten
-from kernelgen.torch_compat.tracing import is_exporting, refuse_tracing
+from kernelgen.torch_compat.tracing import is_exporting, never_compiled, refuse_tracing
 
 
 def forward(
@@ -75,13 +75,11 @@ def forward(
     return output
 
 
+@never_compiled
 def _eagerly(engine: Engine, *arguments: Any) -> Tensor:
     """The host serves a cache's misses, and the compiler has no sparse tensors."""
-    if not torch.compiler.is_compiling():
-        refuse_tracing("a lookup with cached tables or sparse gradients")
-        return engine.forward(*arguments)
-    output: Tensor = torch.compiler.disable(engine.forward)(*arguments)  # type: ignore[no-untyped-call]
-    return output
+    refuse_tracing("a lookup with cached tables or sparse gradients")
+    return engine.forward(*arguments)
 
 
 def _operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:

@@ -24,6 +24,7 @@ from kernelgen.tables.optimizer_state import OptimizerState
 from kernelgen.tables.saved_lookup import SavedLookup
 from kernelgen.torch_compat import amp
 from kernelgen.torch_compat.autograd import after_backward, mark_written
+from kernelgen.torch_compat.tracing import only_inlined
 from kernelgen.virtual.row_cache import RowCache
 
 # Some tables of a step, the batch that they take their gradients from, and a factor for each table.
@@ -248,6 +249,7 @@ class Updater:
         if batch is not None and self._cache is not None:
             self._cache.hold(batch.saved)
 
+    @only_inlined
     def _step_in_backward(self) -> None:
         recorder, device = self.recorder, self._store.device
         with recorder.lock:

@@ -23,7 +23,7 @@ from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names, wrong_sh
 from kernelgen.tables.optimizer_state import OptimizerState
 from kernelgen.torch_compat.optimizers import BareOptimizer
 from kernelgen.torch_compat.storage import with_own_storage
-from kernelgen.torch_compat.tracing import is_tracing, refuse_tracing
+from kernelgen.torch_compat.tracing import is_tracing, never_compiled, refuse_tracing
 from kernelgen.virtual import state_dicts
 from kernelgen.virtual.rows.virtual import VirtualRows
 
@@ -140,14 +140,10 @@ class FusedOptimizer(BareOptimizer):
     def has_gradients(self) -> bool:
         return self.updater.recorder.has_gradients
 
+    @never_compiled
     def update(self) -> None:
         if is_tracing():
-            if torch.compiler.is_compiling():
-                return torch.compiler.disable(self._update)()  # type: ignore[no-untyped-call,no-any-return]
             refuse_tracing("a fused optimizer's step")
-        self._update()
-
-    def _update(self) -> None:
         engine, updater, groups = self.bags.engine, self.updater, self.param_groups
         if engine.updater is not updater:
             raise RuntimeError("another optimizer has been attached to these tables since this one")

@@ -16,8 +16,9 @@ from torch.optim.optimizer import (
 )
 
 from kernelgen.embedding.recorder import Recorder
-from kernelgen.tables.parameter import TableParameter
+from kernelgen.tables.parameter import HostParameter, TableParameter
 from kernelgen.torch_compat.optimizers import BareOptimizer
+from kernelgen.torch_compat.tracing import never_compiled
 
 
 @cache
@@ -28,11 +29,10 @@ def install() -> None:
 
 
 def _recorders(optimizer: Optimizer) -> set[Recorder]:
-    if isinstance(optimizer, BareOptimizer):
-        return set()
-    groups = optimizer.param_groups
-    keepers = {p.keeper() for group in groups for p in group["params"] if type(p) is TableParameter}
-    return {keeper for keeper in keepers if isinstance(keeper, Recorder)}
+    groups = () if isinstance(optimizer, BareOptimizer) else optimizer.param_groups
+    kinds = TableParameter, HostParameter
+    tables = [each for group in groups for each in group["params"] if type(each) in kinds]
+    return {keeper for table in tables if isinstance(keeper := table.keeper(), Recorder)}
 
 
 def _hide(recorders: Iterable[Recorder], is_hidden: bool) -> None:
@@ -40,6 +40,7 @@ def _hide(recorders: Iterable[Recorder], is_hidden: bool) -> None:
         recorder.is_hidden = is_hidden
 
 
+@never_compiled  # torch's optimizers break the graph around their step in any case
 def _before_step(
     optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -53,6 +54,7 @@ def _before_step(
     return arguments, keywords
 
 
+@never_compiled
 def _call_closure(closure: Callable[[], Any], recorders: set[Recorder]) -> Any:
     """It may clear, make and clip the gradients."""
     _hide(recorders, False)
@@ -61,6 +63,7 @@ def _call_closure(closure: Callable[[], Any], recorders: set[Recorder]) -> Any:
     return loss
 
 
+@never_compiled
 def _after_step(optimizer: Optimizer, arguments: object, keywords: object) -> None:
     for recorder in (recorders := _recorders(optimizer)):
         recorder.is_hidden = False
@@ -69,6 +72,7 @@ def _after_step(optimizer: Optimizer, arguments: object, keywords: object) -> No
         vars(optimizer)["zero_grad"] = partial(_zero_grad, weakref.ref(optimizer))
 
 
+@never_compiled
 def _zero_grad(reference: Callable[[], Any], *arguments: Any, **keywords: Any) -> None:
     optimizer = reference()
     spared = [each for each in _recorders(optimizer) if id(optimizer) in each.passed_over_by]

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from kernelgen.torch_compat.autograd import gradient_hooks
 from kernelgen.torch_compat.subclasses import tree_leaves, without_overrides
+from kernelgen.torch_compat.tracing import never_compiled, only_inlined
 
 _plain_grad: Any = Tensor.grad
 # Optimizers, gradient clipping and the module itself ask for these at every step.
@@ -42,23 +43,24 @@ class GradientKeeper(Protocol):
 class TableParameter(nn.Parameter):
     """An ordinary leaf to autograd. A copy of it is a plain parameter."""
 
-    # A host table's parameter is the whole table, so its cache is flushed before each use.
-    before_use: Callable[[], object] | None = None
     # This is a weak reference. In a cycle, the tables' memory would outlive their last user.
     keeper: Callable[[], GradientKeeper | None] = staticmethod(lambda: None)
     table_index = 0
 
     @classmethod
-    def convert(cls, parameter: nn.Parameter) -> "TableParameter":
+    def convert(cls, parameter: nn.Parameter) -> Self:
         """In place, since other optimizers and the user may hold the parameter."""
-        if not isinstance(parameter, cls):
+        if not isinstance(parameter, TableParameter):
             requires_grad = parameter.requires_grad
             parameter.requires_grad_(True).register_post_accumulate_grad_hook(_hand_over)  # type: ignore[no-untyped-call]
-            parameter.requires_grad_(requires_grad).__class__ = cls
-        assert isinstance(parameter, TableParameter)
+            parameter.requires_grad_(requires_grad)
+        if not isinstance(parameter, cls):
+            parameter.__class__ = cls
+        assert isinstance(parameter, cls)
         return parameter
 
     @property
+    @never_compiled
     def grad(self) -> Tensor | None:
         if (keeper := self.keeper()) is not None:
             return keeper.gradient_of(self.table_index)
@@ -66,6 +68,7 @@ class TableParameter(nn.Parameter):
         return gradient
 
     @grad.setter
+    @never_compiled
     def grad(self, gradient: Tensor | None) -> None:
         if (keeper := self.keeper()) is not None:
             keeper.set_gradient(self.table_index, gradient)
@@ -80,6 +83,7 @@ class TableParameter(nn.Parameter):
         return nn.Parameter(self.detach().clone(), self.requires_grad)
 
     @classmethod
+    @only_inlined  # or the guards of its own frame would call it again
     def __torch_function__(
         cls,
         function: Callable[..., Any],
@@ -89,8 +93,8 @@ class TableParameter(nn.Parameter):
     ) -> Any:
         keywords = keywords or {}
         if torch.compiler.is_compiling():
-            if any(table.before_use is not None for table in _tables_in((arguments, keywords))):
-                torch.compiler.disable(_announce_use)(function, arguments, keywords)  # type: ignore[no-untyped-call]
+            if any(isinstance(each, HostParameter) for each in tree_leaves((arguments, keywords))):
+                _announce_use(function, arguments, keywords)
             with without_overrides():
                 return function(*arguments, **keywords)
         if function is torch.autograd.backward:
@@ -106,10 +110,20 @@ class TableParameter(nn.Parameter):
             return result
 
 
+class HostParameter(TableParameter):
+    """It is the whole table while some rows are in a cache, so each use flushes that first.
+
+    This is a class, and not a flag, because Dynamo reads a tensor's attributes off its class.
+    """
+
+    before_use: Callable[[], object] = staticmethod(lambda: None)
+
+
 def has_user_hooks(parameter: Tensor) -> bool:
     return any(hook is not _hand_over for hook in gradient_hooks(parameter))
 
 
+@never_compiled
 def _hand_over(parameter: TableParameter) -> None:
     """Autograd has left a gradient from another use of the table, such as a tied head."""
     if (keeper := parameter.keeper()) is not None:
@@ -160,6 +174,7 @@ def _by_keeper(values: object) -> dict[GradientKeeper, list[int]]:
     return found
 
 
+@never_compiled
 def _announce_use(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
     if function.__name__ in ("__get__", "__set__", "__delete__"):  # of an attribute
         uses_values = (
@@ -168,7 +183,7 @@ def _announce_use(function: Any, arguments: Sequence[Any], keywords: Mapping[str
     else:
         uses_values = function not in _NEED_NO_VALUES
     for table in _tables_in((arguments, keywords)) if uses_values else ():
-        if table.before_use is not None:
+        if isinstance(table, HostParameter):
             table.before_use()
         if (keeper := table.keeper()) is not None:
             keeper.used.add(table.table_index)

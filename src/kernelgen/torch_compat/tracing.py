@@ -1,5 +1,9 @@
 """Tells whether torch is recording a program, in which a direct call of a kernel would be lost."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
 import torch
 from torch._C import (
     DispatchKey,
@@ -10,6 +14,8 @@ from torch._C import (
     _TorchDispatchModeKey,
 )
 from torch.compiler import is_compiling
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_tracing() -> bool:
@@ -34,6 +40,26 @@ def refuse_tracing(subject: str) -> None:
             f"{subject} cannot be traced, since the host does part of the work. Call it eagerly, "
             "or under torch.compile, which runs it at a graph break"
         )
+
+
+def only_inlined(function: Function) -> Function:
+    """Dynamo may trace through it, but never compiles it, or what it calls, as a frame of its own."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, which as a decorator would import the compiler at start-up."""
+
+    @wraps(function)
+    @only_inlined
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        run = torch.compiler.disable(function) if is_compiling() else function  # type: ignore[no-untyped-call]
+        return run(*arguments, **keywords)
+
+    return cast(Function, call)
 
 
 def is_exporting() -> bool:

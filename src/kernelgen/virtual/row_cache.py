@@ -17,7 +17,7 @@ from kernelgen.stores.records import WEIGHTS, Field, state_column
 from kernelgen.tables.forward import ForwardPass, Reader
 from kernelgen.tables.optimizer_state import OptimizerState
 from kernelgen.tables.options import AnyTable
-from kernelgen.tables.parameter import TableParameter
+from kernelgen.tables.parameter import HostParameter
 from kernelgen.tables.saved_lookup import SavedLookup
 from kernelgen.tables.storage import Storage
 from kernelgen.tables.store import TableStore
@@ -92,7 +92,7 @@ class RowCache:
         store, parameters = self._store, parameters_of(self._store.holder)
         for rows in self.host.values():
             if isinstance(parameters[rows.name], nn.Parameter):  # torch.func swaps in plain tensors
-                TableParameter.convert(parameters[rows.name]).before_use = rows.expose
+                HostParameter.convert(parameters[rows.name]).before_use = rows.expose
         if store.device.type == "meta" or self._is_closed:
             self._resolver = None
             return
