@@ -106,7 +106,7 @@ def test_a_checkpoint_loads_under_any_alignment(served):
 
 
 def test_a_checkpoint_of_other_tables_is_refused(served):
-    with pytest.raises(RuntimeError, match=r"Missing.*user\.int8"):
+    with pytest.raises(RuntimeError, match=r"user\.int8 is missing"):
         QuantizedEmbeddingBags(served.tables, "int8").load_state_dict(served.state_dict())
     with pytest.raises(RuntimeError, match=r"item\.int8 must be \[30, 36\] bytes"):
         QuantizedEmbeddingBags(TABLES, served.formats).load_state_dict(served.state_dict())
@@ -140,8 +140,8 @@ def test_it_compiles_as_one_graph(served):
         served.set_remappings({"item": torch.randint(-1, 2, (30,))})
         inputs = sample([50, 30], batch, served.device)
         assert torch.equal(compiled(*inputs), served(*inputs))
-    compiled(inputs[0] + 50, inputs[1])
     with pytest.raises(IndexError, match="out of range"):
+        compiled(inputs[0] + 50, inputs[1])
         served.check()
 
 
