@@ -12,6 +12,11 @@ _MOVED = {
     "embedding.table": {"Table": "tables.table:Table"},
     "fbgemm.checkpoints": {"Flat": "fbgemm.flat_buffers:Flat"},
     "fbgemm.packed": {"PackedBags": "fbgemm.bags:PackedBags"},
+    "quantized.lookup": {
+        "Options": "quantized.engine:Options",
+        "Place": "quantized.old_pickles:Place",
+        "Storage": "quantized.old_pickles:Storage",
+    },
     "virtual.eviction": {"Eviction": "tables.eviction:Eviction"},
     "virtual.module": {"Copied": "embedding.bags:CopiedRows"},
     "virtual.table": {
