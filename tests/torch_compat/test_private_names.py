@@ -318,7 +318,8 @@ def test_what_is_only_inlined_or_never_compiled():
         backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
         return torch.compile(function, backend=backend)(torch.zeros(()))
 
-    assert run(torch.compiler.disable(lambda x: inlined(x), recursive=False)) == 1
+    uncompiled = torch.compiler.disable(lambda x: inlined(x), recursive=False)
+    assert run(lambda x: uncompiled(x)) == 1
     assert run(lambda x: eager(x)) == 1
     assert (graphs, seen) == ([], [False])
     assert run(lambda x: inlined(x)) == 1
