@@ -17,7 +17,7 @@ from kernelgen.stores.records import WEIGHTS, Field, state_column
 from kernelgen.tables.forward import ForwardPass, Reader
 from kernelgen.tables.optimizer_state import OptimizerState
 from kernelgen.tables.options import AnyTable
-from kernelgen.tables.parameter import TableParameter
+from kernelgen.tables.parameter import HostParameter
 from kernelgen.tables.saved_lookup import SavedLookup
 from kernelgen.tables.storage import Storage
 from kernelgen.tables.store import TableStore
@@ -92,7 +92,7 @@ class RowCache:
         store, parameters = self._store, parameters_of(self._store.holder)
         for rows in self.host.values():
             if isinstance(parameters[rows.name], nn.Parameter):  # torch.func swaps in plain tensors
-                TableParameter.convert(parameters[rows.name]).before_use = rows.expose
+                HostParameter.convert(parameters[rows.name]).before_use = rows.expose
         if store.device.type == "meta" or self._is_closed:
             self._resolver = None
             return
@@ -353,8 +353,9 @@ class RowCache:
             is_filling = is_growing and 4 * len(slab) > 3 * slab.capacity
             has_room = 4 * slab.capacity < (MAX_SLOTS if limit is None else limit)
             capacities[other] = slab.capacity * (2 if is_filling and has_room else 1)
-        self._store.resize_slabs(capacities | {index: capacity})
         self._pinning.pins.horizon = self._pinning.pins.stamp
+        self._is_moving = True  # so that the next call finishes the move, if this one is cut short
+        self._store.resize_slabs(capacities | {index: capacity})
         self._bind_slabs()
 
     def _bind_slabs(self) -> None:
