@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from kernelgen import HostTable, Table
-from kernelgen.quantized import Minifloat, QuantizedEmbeddingBags, Scaled
+from kernelgen.quantized import Minifloat, QuantizedEmbeddingBags, Scaled, engine
 from tests.processes import ROOT, run_python
 from tests.quantized.oracle import assert_matches, fill, sample
 
@@ -34,7 +34,7 @@ def inputs(hardware):
 def test_saved_tensors_are_contiguous_and_stand_alone(hardware):
     module = new(hardware)
     saved = module.state_dict()
-    assert list(saved) == [name for name, _ in module.named_buffers()]
+    assert list(saved) == [name for name, _ in module.named_buffers() if "ends" not in name]
     for each in saved.values():
         assert each.is_contiguous() and each.untyped_storage().nbytes() == each.nbytes
 
@@ -125,9 +125,9 @@ def test_skipped_ids_survive_moves_and_new_remappings(hardware):
 def test_rows_are_freed_with_the_module_and_no_collection(hardware, inputs):
     module = new(hardware)
     module(*inputs)
-    engine = weakref.ref(module.engine)
+    reference = weakref.ref(module.engine)
     del module
-    assert engine() is None
+    assert reference() is None
 
 
 @pytest.mark.filterwarnings("ignore:No complete tensor")
@@ -147,6 +147,22 @@ def test_an_exported_program_reports_bad_ids_and_runs_elsewhere(hardware, inputs
         "assert all(torch.equal(program(*inputs), expected) for _ in range(2))"
     )
     run_python("-c", serve, tmp_path, PYTHONPATH=f"{ROOT / 'src'}:{ROOT}")
+
+
+@pytest.mark.filterwarnings("ignore:No complete tensor")
+@pytest.mark.parametrize("strict", [False, True])
+def test_padded_rows_are_exported_from_an_accelerator(
+    hardware, inputs, strict, monkeypatch, tmp_path
+):
+    """On a CPU, `cpu()` is made to copy as it does from any other device."""
+    monkeypatch.setattr(engine, "_SAVED_WHOLE", ("meta",))
+    module = new(hardware, [Table(20, 8)] * 3, row_alignment=16)
+    program = torch.export.export(module, inputs, strict=strict)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "cpu", lambda tensor: tensor.to("cpu", copy=True))
+        torch.export.save(program, tmp_path / "program.pt2")
+    loaded = torch.export.load(tmp_path / "program.pt2").module()
+    assert torch.equal(loaded(*inputs), module(*inputs))
 
 
 def test_a_program_whose_buffers_lie_apart_still_runs(hardware, inputs):

@@ -239,6 +239,7 @@ class QuantizedEmbeddingBags(StoringModule):
         self.engine = Engine(self.tables, self.formats, padded_bytes, self.options)
         self.engine.place(rows, remappings, device)
         self.weight, self.remapping = self.engine.weight, self.engine.remapping
+        self.ends = self.engine.ends
 
     def __copy__(self) -> Self:
         """It shares the rows."""

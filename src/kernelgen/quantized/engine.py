@@ -21,7 +21,7 @@ from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.embedding import MAX_IDS
 from kernelgen.genscript.operators.quantized import SEGMENT, QuantizedLookup
 from kernelgen.genscript.row_formats import RowFormat
-from kernelgen.quantized.holder import BufferHolder
+from kernelgen.quantized.holder import BufferHolder, EndMarkers
 from kernelgen.quantized.layout import (
     TABLE_ALIGNMENT,
     QuantizedTable,
@@ -43,6 +43,7 @@ from kernelgen.torch_compat.tracing import dynamic_int
 
 CHANGES = 2**32  # a handle is an engine's number times this, plus its count of changes
 _REMEMBERED_PLANS = 256
+_SAVED_WHOLE = ("cpu", "meta")  # the devices that need no `EndMarkers`
 _numbers = itertools.count(1)
 
 
@@ -102,6 +103,7 @@ class Engine(ForwardPass):
                 engine.unbind()
 
         self.weight, self.remapping = BufferHolder(), BufferHolder(on_change)
+        self.ends = EndMarkers()
         submodules_of(self.weight).update({name: BufferHolder(on_change) for name in self.indices})
 
     def past_limit(self, ids: int, bags: int, outputs: int) -> ValueError:
@@ -244,6 +246,15 @@ class Engine(ForwardPass):
                 if flat_remappings is not None and table.remapped_ids:
                     view = flat_remappings.narrow(0, table.first_remapping, table.remapped_ids)
                     buffers_of(self.remapping)[table.name] = view
+            rows = self.buffers()[0]
+            self.ends.mark(
+                [
+                    flat
+                    for group, flat in zip(layout.groups, storage.flats, strict=True)
+                    if flat.device.type not in _SAVED_WHOLE
+                    and not rows[max(group.places)].is_contiguous()
+                ]
+            )
             self.memory, self.may_have_changed = memory_of(*self.buffers()), False
             Engine.by_memory[self.description, self.options.output_dtype, self.memory] = self
 

@@ -1,7 +1,9 @@
 """The submodules that give each key of a checkpoint a buffer, for loaders that assign to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from kernelgen.torch_compat.modules import Loading, StoringModule, buffers_of, watch_buffers
 from kernelgen.torch_compat.storage import with_own_storage
@@ -29,3 +31,18 @@ class BufferHolder(StoringModule):
     def __reduce__(self) -> tuple[Any, ...]:
         """`pickle` would write a whole flat tensor for each buffer. The module makes them anew."""
         return BufferHolder, ()
+
+
+class EndMarkers(BufferHolder):
+    """The last byte of each flat tensor that has padded rows on an accelerator. None is saved.
+
+    From such a device, `torch.export.save` copies a storage only up to the end of its last
+    contiguous buffer, and the buffer of a padded table is not contiguous.
+    """
+
+    def mark(self, flats: Sequence[Tensor]) -> None:
+        buffers_of(self).clear()
+        buffers_of(self).update({f"flat{at}": flat[-1:] for at, flat in enumerate(flats)})
+
+    def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        pass
