@@ -265,3 +265,13 @@ def test_a_fused_step_does_not_visit_each_table(monkeypatch):
     bags(*batch).sum().backward()
     optimizer.step()
     assert optimizer.step_count == 1
+
+
+def test_a_pickle_with_a_state_type_that_is_now_refused_loads_into_the_derived_one():
+    optimizer = optim.Adam(EmbeddingBags(PLAIN))
+    optimizer.table_state(0)["momentum2"].fill_(0.25)
+    rebuild, (rule, bags, options, saved) = optimizer.__reduce__()
+    for states in saved["state"].values():
+        states["momentum2"] = states["momentum2"].half()
+    loaded = rebuild(rule, bags, options | {"state_dtypes": {"momentum2": "fp16"}}, saved)
+    assert_same_bits(loaded.table_state(0)["momentum2"], torch.full((20, 3), 0.25))

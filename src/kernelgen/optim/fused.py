@@ -15,6 +15,7 @@ from kernelgen.embedding.param_groups import ParamGroup
 from kernelgen.embedding.recorder import Recorder
 from kernelgen.embedding.updater import Updater
 from kernelgen.genscript import spec
+from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.rules.model import Optimizer
 from kernelgen.optim import checkpoint, passing_over
 from kernelgen.runtime.checks import integer
@@ -313,7 +314,10 @@ def _as_seed(seed: int | None) -> int:
 def rebuild(
     rule: type, bags: EmbeddingBags, options: dict[str, Any], saved: dict[str, Any]
 ) -> FusedOptimizer:
-    optimizer = from_spec(rule)(bags, **options)
+    try:
+        optimizer = from_spec(rule)(bags, **options)
+    except SpecError:  # 0.2.0 allowed state types that are now refused. The derived ones are wider
+        optimizer = from_spec(rule)(bags, **options | {"state_dtypes": {}})
     optimizer.load_state_dict(saved)
     return optimizer
 
