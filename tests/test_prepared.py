@@ -12,7 +12,7 @@ from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.operators.embedding import FaultCode, Lookup
 from kernelgen.runtime.faults import FaultMonitor
 from kernelgen.runtime.loader import load
-from kernelgen.tables.layout import Layout
+from kernelgen.tables.layout import Layout, StoredTable
 
 (ENTRY,) = Lookup(FP32).entries
 
@@ -21,13 +21,13 @@ class Calls:
     """One lookup of rows 1 and 2 + 3, in a table whose row i holds i."""
 
     def __init__(self, device):
-        layout = Layout([Table(4, 2)], [0])
+        layout = Layout([StoredTable.of(Table(4, 2))], [0], device)
         self.binding = load(Lookup(FP32), device)
         self.arguments = dict.fromkeys((each.name for each in ENTRY.tensors), None)
         self.arguments |= dict.fromkeys((each.name for each in ENTRY.scalars), 0)
         self.arguments |= {
             "weights": torch.arange(4.0, device=device).repeat_interleave(2).clone(),
-            "segments": torch.tensor(layout.segments(layout.groups[0]), device=device),
+            "segments": layout.segments[0],
             "indices": torch.tensor([1, 2, 3], device=device),
             "offsets": torch.tensor([0, 1, 3], device=device, dtype=torch.int32),
             "output": torch.zeros(2, 2, device=device),

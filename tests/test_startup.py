@@ -18,7 +18,7 @@ from tests.processes import run_python
 
 HEAVY = (
     *("jinja2", "ninja", "click", "torch._dynamo", "kernelgen.genscript.render"),
-    *("kernelgen.build.compile", "kernelgen.virtual.residence", "kernelgen.stores.rocks"),
+    *("kernelgen.build.compile", "kernelgen.stores.rocks"),
 )
 FIRST_CALL = """
 import sys

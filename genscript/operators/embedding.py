@@ -106,7 +106,7 @@ class Lookup(Variant):
             Scalar("skip_bad_ids", BOOL),
         )
         doc = "Pool each bag's rows into `output`, and record the ids in `entries` if it is given."
-        fixed = ("weights", "widest", "alignment", "mean", "skip_bad_ids")
+        fixed = ("weights", "fault", "widest", "alignment", "mean", "skip_bad_ids")
         return (Entry("lookup", doc, arguments, fixed=fixed),)
 
     @property
@@ -321,7 +321,7 @@ class Update(RuleKernel):
         )
         fixed = (
             *("weights", *map(self.argument_for, self.optimizer.states), "tables", "settings"),
-            *("clock", "receipt", "row_count", "widest", "alignment", "advance"),
+            *("clock", "receipt", "fault", "row_count", "widest", "alignment", "advance"),
         )
         doc = "Sum the gradients of each row that the entries name, and update it once."
         return (Entry("update", doc, arguments, workspace=True, fixed=fixed),)

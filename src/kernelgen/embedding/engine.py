@@ -183,7 +183,7 @@ class Engine:
             self.cache.reach_backward(batch.saved)
         with self.lock:
             compute = self.kernels.sparse if sparse else self.kernels.dense
-            return self.store.as_parameters(compute(batch, tables))
+            return self.store.as_parameters(iter(compute(batch, tables)))
 
     def sample_weight_gradient(self, saved: SavedLookup, gradient: Tensor) -> Tensor:
         with self.lock:

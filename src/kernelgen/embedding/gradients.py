@@ -1,6 +1,6 @@
 """Runs the kernels that turn a batch into gradients, and into their norms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import gt
@@ -52,7 +52,7 @@ class GradientKernels:
 
     def dense(
         self, batch: Batch, wanted: tuple[int, ...], dtype: torch.dtype | None = None
-    ) -> list[Tensor]:
+    ) -> Iterator[Tensor]:
         """A tensor for each table in `wanted`, by default of the table's type."""
         sound, layout = self.combine([batch]), self.store.storage.layout
         if (key := ("dense", wanted, dtype)) not in layout.cache:
@@ -146,7 +146,9 @@ class GradientKernels:
         compact: Layout = layout.cache[key]
         return compact
 
-    def _sum(self, batch: Batch | None, layout: Layout, wanted: tuple[int, ...]) -> list[Tensor]:
+    def _sum(
+        self, batch: Batch | None, layout: Layout, wanted: tuple[int, ...]
+    ) -> Iterator[Tensor]:
         """Runs the rule `w + g` over tables of zeros, which are laid out by `layout`."""
         device = layout.device
         sums = [
@@ -173,7 +175,7 @@ class GradientKernels:
                     ticket=0,
                 )
             layout.cache[key](weights=flat, **batch.kernel_arguments())
-        return [place.elements(sums[group]) for group, place in map(layout.locate, wanted)]
+        return (place.elements(sums[group]) for group, place in map(layout.locate, wanted))
 
 
 def update_arguments(layout: Layout, group: Group, tables: frozenset[int]) -> dict[str, object]:

@@ -198,7 +198,6 @@ class Updater:
                         gradient=batch.gradient,
                         factors=factors,
                         row_ids=row_ids[group],
-                        fault=saved.faults.tensor,
                         stochastic=self.state.stochastic_rounding,
                         ticket=ticket,
                     )
@@ -210,7 +209,7 @@ class Updater:
     def _kernels(self, part: _Part, number: int) -> list[Kernel]:
         """For each group of tables. The first kernel of a step's first part counts the step."""
         storage, (batch, tables, _) = self._store.storage, part
-        key = tables, batch.gradient.dtype, batch.saved.winners is None, number
+        key = tables, batch.gradient.dtype, batch.saved.winners is None, batch.saved.faults, number
         kernels: list[Kernel] | None = storage.kernels.get(key)
         if kernels is None:
             layout, state = storage.layout, self.state
@@ -224,6 +223,7 @@ class Updater:
                     **state.kernel_arguments(state.flats[at]),
                     **update_arguments(layout, group, tables),
                     receipt=state.receipts[number * len(layout.groups) + at],
+                    fault=batch.saved.faults.tensor,
                     advance=int(number == at == 0),
                 )
                 for at, group in enumerate(layout.groups)

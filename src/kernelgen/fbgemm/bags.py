@@ -1,6 +1,6 @@
 """Modules whose tables lie back to back, because FBGEMM's users see them as one flat tensor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -47,11 +47,11 @@ class FlatStore(TableStore):
     def tables_in(self, parameters: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(range(len(self.tables)))
 
-    def as_parameters(self, gradients: list[Tensor]) -> list[Tensor]:
+    def as_parameters(self, gradients: Iterator[Tensor]) -> list[Tensor]:
         """Dense gradients are laid out as the tables are, so they need no copy."""
-        if gradients[0].is_sparse:
-            return [torch.cat(gradients)]
-        return [gradients[0].as_strided(self.storage.flats[0].shape, (1,))]
+        if (first := next(gradients)).is_sparse:
+            return [torch.cat([first, *gradients])]
+        return [first.as_strided(self.storage.flats[0].shape, (1,))]
 
     def has_changed(self) -> bool:
         weights: Tensor = parameters_of(self.holder)["weights"]

@@ -317,7 +317,8 @@ def rebuild(
     try:
         optimizer = from_spec(rule)(bags, **options)
     except SpecError:  # 0.2.0 allowed state types that are now refused. The derived ones are wider
-        optimizer = from_spec(rule)(bags, **options | {"state_dtypes": {}})
+        del options["state_dtypes"]
+        optimizer = from_spec(rule)(bags, **options)
     optimizer.load_state_dict(saved)
     return optimizer
 

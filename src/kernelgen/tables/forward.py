@@ -8,7 +8,7 @@ from torch import Tensor
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.embedding import MAX_IDS, MAX_OUTPUT, FaultCode, Lookup
 from kernelgen.runtime.checks import check
-from kernelgen.runtime.faults import FaultMonitor
+from kernelgen.runtime.faults import FaultMonitor, FaultRecord
 from kernelgen.runtime.loader import Kernel, bind
 from kernelgen.tables.layout import Layout
 from kernelgen.tables.options import AnyTable
@@ -84,7 +84,8 @@ class ForwardPass:
         indices, offsets = indices.contiguous(), offsets.contiguous()
         if sample_weights is not None:
             sample_weights = as_factors(sample_weights, id_count, layout.device)
-        kernels = storage.kernels.get(output_dtype) or self._bind(storage, output_dtype)
+        bound = storage.kernels.get((output_dtype, faults))
+        kernels = bound or self._bind(storage, output_dtype, faults)
         output = storage.new[output_dtype](*shape)
 
         entries = routes = winners = read_scales = None
@@ -108,7 +109,6 @@ class ForwardPass:
                 entries=entries,
                 routes=routes,
                 winners=winners,
-                fault=faults.tensor,
                 call=call,
                 batch=batch,
                 most_bags=most_bags,
@@ -138,14 +138,17 @@ class ForwardPass:
             saved.faults, saved.call = self.faults.record(layout.device), 0
         saved.layout = layout
 
-    def _bind(self, storage: Storage, output_dtype: torch.dtype) -> list[Kernel]:
+    def _bind(
+        self, storage: Storage, output_dtype: torch.dtype, faults: FaultRecord
+    ) -> list[Kernel]:
         layout, pooling = storage.layout, "sum" if self.pooling == "mean" else self.pooling
-        kernels = storage.kernels[output_dtype] = [
+        kernels = storage.kernels[output_dtype, faults] = [
             bind(
                 Lookup(DType.parse(group.dtype), DType.parse(output_dtype), pooling),
                 layout.device,
                 "lookup",
                 weights=flat,
+                fault=faults.tensor,
                 widest=group.widest,
                 alignment=layout.alignment,
                 mean=self.pooling == "mean",

@@ -157,6 +157,8 @@ class Layout:
             Group({index: tables[index] for index in group}, first_keys, table_alignment)
             for group in groups or _by_kind(tables, range(len(tables)))
         ]
+        groups_at = enumerate(self.groups)
+        self._places = {i: (at, place) for at, g in groups_at for i, place in g.places.items()}
         self.feature_widths = [tables[index].dim for index in feature_tables]
         self.output_width = sum(self.feature_widths)
         self.alignment = math.gcd(256, *self.feature_widths)
@@ -182,8 +184,7 @@ class Layout:
 
     def locate(self, index: int) -> tuple[int, Place]:
         """A table's group, and its place there."""
-        groups = enumerate(self.groups)
-        return next((at, group.places[index]) for at, group in groups if index in group.places)
+        return self._places[index]
 
     def rows_of(self, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each key's table and row, and whether it names a row at all."""

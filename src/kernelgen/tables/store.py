@@ -1,6 +1,6 @@
 """Keeps a module's parameters as views of the flat tensors that kernels take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -53,9 +53,9 @@ class TableStore:
         """The tables of the parameters at these positions."""
         return parameters
 
-    def as_parameters(self, gradients: list[Tensor]) -> list[Tensor]:
+    def as_parameters(self, gradients: Iterator[Tensor]) -> list[Tensor]:
         """From the gradients of `tables_in` some parameters, to those of the parameters."""
-        return gradients
+        return list(gradients)
 
     def has_changed(self) -> bool:
         """Whether a parameter no longer lies where `place` put it."""

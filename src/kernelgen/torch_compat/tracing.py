@@ -43,7 +43,7 @@ def refuse_tracing(subject: str) -> None:
 
 
 def only_inlined(function: Function) -> Function:
-    """Dynamo may trace through it, but never compiles it, or what it calls, as a frame of its own."""
+    """Dynamo may trace through it, but never compiles it or its callees as frames of their own."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
