@@ -374,6 +374,21 @@ def test_clipping_a_cached_table_by_value_is_right_or_refused(hardware, table):
         assert_alike(ours, twin)
 
 
+def test_two_passes_through_one_lookup_are_clipped_and_outlast_a_slabs_growth(hardware):
+    bags = EmbeddingBags([VirtualTable(DIM), Table(ROWS, DIM)], device=hardware)
+    fused, expected = optim.SGD(bags, lr=1.0), bags.weights[1].clone()
+    on_device = partial(torch.tensor, device=hardware)
+    loss = bags(on_device([1, 3]), on_device([0, 1, 2])).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    clip_grad_norm_(bags.parameters(), 1e9)
+    with torch.no_grad():
+        bags(torch.arange(1000, device=hardware), on_device([0, 1000, 1000]))
+    fused.step()
+    expected[3] -= 2
+    assert_close(bags.weights[1], expected)
+
+
 # Other uses of a table
 
 

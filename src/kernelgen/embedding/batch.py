@@ -25,6 +25,7 @@ class Batch:
     tables: frozenset[int]  # those that it is a gradient of
     version_stamp: tuple[int, int]  # the gradient's version and address, when it was recorded
     stream: torch.Stream | None  # the last one to use its tensors
+    layout: Layout  # `saved` may be ahead of it, since each backward through a lookup shares that
     is_merged: bool = False  # of several lookups, so that its ids do not come by feature
     # These are made when they are first wanted. Clipping and the update then share them.
     ordered: Tensor | None = None
@@ -38,7 +39,7 @@ class Batch:
     ) -> "Batch":
         gradient = (gradient.detach() if gradient.requires_grad else gradient).contiguous()
         stamp = version_of(gradient), gradient.data_ptr()
-        return cls(saved, gradient, tables, stamp, saved.layout.current_stream())
+        return cls(saved, gradient, tables, stamp, saved.layout.current_stream(), saved.layout)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -54,7 +55,7 @@ class Batch:
                 "backward a tensor that is left alone, or call zero_grad() to drop the batch"
             )
         if self.stream is not None:
-            stream = self.saved.layout.current_stream()
+            stream = self.layout.current_stream()
             if stream is not None and stream is not self.stream:
                 take_over(self.tensors, self.stream, stream)
                 self.stream = stream
@@ -63,7 +64,7 @@ class Batch:
         """After `saved` has been translated to another layout."""
         moved = Batch.of(self.saved, self.gradient.to(self.saved.layout.device))
         self.gradient, self.version_stamp = moved.gradient, moved.version_stamp
-        self.stream = moved.stream
+        self.stream, self.layout = moved.stream, moved.layout
         self.ordered = self.squared_norms = self.sparse_gradients = self.merged_with = None
 
     def sorted_entries(self) -> Tensor:

@@ -38,7 +38,7 @@ class GradientKernels:
             ):
                 continue
             batch.make_ready()
-            if saved.layout is not layout:
+            if batch.layout is not layout:
                 self.forward.follow(saved, layout)
                 batch.follow_lookup()
             sound.append(batch)
