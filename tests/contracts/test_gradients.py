@@ -611,6 +611,16 @@ def test_sample_weights_never_get_a_gradient_from_updated_rows(hardware, table, 
         assert_close(weights.grad, expected)
 
 
+def test_a_hook_that_comes_after_the_lookup_does_not_cost_its_gradient(hardware):
+    def habit(run):
+        loss = run.loss(0)
+        run.tables[0].register_hook(lambda gradient: None)
+        loss.backward()
+        run.step()
+
+    assert_like_torch(habit, hardware)
+
+
 # Beside torch's optimizers
 
 LOOPS = {

@@ -97,7 +97,7 @@ class Recorder:
         """Called by backward."""
         with self.lock:
             if batch.tables is not self.recorded:  # some have been frozen since the forward pass
-                batch.tables &= self.recorded
+                batch.tables &= self.trained
             if self._only is not None:
                 batch.tables &= self._only
             if not batch.tables:
