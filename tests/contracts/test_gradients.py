@@ -302,6 +302,17 @@ def test_a_scaler_trains_an_fp16_table_to_the_same_bits(hardware, new_scaler):
     assert_same_bits(trained(new_scaler(init_scale=2.0**20)), trained(new_scaler(enabled=False)))
 
 
+@named("change", {"new": lambda data: data / 4, "same": lambda data: data.div_(4)})
+def test_a_gradients_data_can_be_replaced(hardware, change):
+    def habit(run):
+        run.loss(0).backward()
+        for table in run.tables:
+            table.grad.data = change(table.grad.data)
+        run.step()
+
+    assert_like_torch(habit, hardware)
+
+
 # Clipping
 
 

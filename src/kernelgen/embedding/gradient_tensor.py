@@ -30,6 +30,16 @@ class GradientTensor(WrapperTensor):
         tensor.value = value
         return tensor
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """torch's would swap a storage that nothing reads."""
+        if not (isinstance(values, GradientTensor) and values.value is self.value):
+            self.copy_(values)
+
     def to_dense(self, *_: Any, **__: Any) -> Tensor:
         return self.value.copy().dense("to_dense()")
 
