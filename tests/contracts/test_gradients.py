@@ -205,6 +205,17 @@ def test_gradients_accumulate_into_one_update(hardware, table, rule):
     assert_like_torch(habit, hardware, table, rule)
 
 
+@EVERY_TABLE
+def test_a_gradient_can_be_set_to_zeros_like_its_parameter(hardware, table):
+    def habit(run):
+        run.loss(0).backward()
+        for parameter in run.tables:
+            parameter.grad = torch.zeros_like(parameter)
+        run.train([1])
+
+    assert_like_torch(habit, hardware, table)
+
+
 # Scaling
 
 HALVINGS = {

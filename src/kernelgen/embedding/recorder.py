@@ -219,7 +219,10 @@ class Recorder:
                 return gradient
             gradient = gradient.to_dense()
         own = GradientTensor.of(TableGradient(self.kernels, index, self._round))
-        if (gradient.shape, gradient.device) != (own.shape, own.device):
+        # A host table's zeros come on the host, like its parameter.
+        if gradient.shape != own.shape or not (
+            own.value.is_cached or gradient.device == own.device
+        ):
             raise RuntimeError(
                 f"this table's gradient is {list(own.shape)} on {own.device}, got "
                 f"{list(gradient.shape)} on {gradient.device}"
