@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import math
 import warnings
 from functools import partial
@@ -703,6 +704,29 @@ def test_an_optimizer_that_skips_some_steps_is_not_reported(hardware):
             run.step()
         run.model.zero_grad()
     assert run.fused.step_count == 20
+
+
+def test_accelerate_can_pass_set_to_none_to_an_optimizer_that_holds_tables(hardware):
+    """It looks for that name in the signature, and raises if it is not there."""
+    optimizer = Ours(hardware).optimizer_of_everything()
+    expected = inspect.signature(optimizer.zero_grad)
+    optimizer.step()
+    assert inspect.signature(optimizer.zero_grad) == expected
+
+
+def test_torchs_optimizer_clears_the_tables_after_its_step_has_raised(hardware):
+    class OutOfMemory(torch.optim.SGD):
+        def step(self):
+            raise MemoryError
+
+    run = Ours(hardware)
+    optimizer = run.optimizer_of_everything(OutOfMemory)
+    run.loss(0).backward()
+    with pytest.raises(MemoryError):
+        optimizer.step()
+    optimizer.zero_grad()
+    run.fused.step()
+    run.assert_no_row_changed()
 
 
 # Updates in backward

@@ -4,6 +4,7 @@ The tables' gradients are hidden while such an optimizer steps. Having passed ov
 clear them either, so `dense.step(); dense.zero_grad(); fused.step()` trains both.
 """
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -46,6 +47,10 @@ def _before_step(
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     if not (recorders := _recorders(optimizer)):
         return None
+    if "zero_grad" not in vars(optimizer):
+        zero_grad = partial(_zero_grad, weakref.ref(optimizer))
+        vars(zero_grad)["__signature__"] = inspect.signature(optimizer.zero_grad)  # for accelerate
+        vars(optimizer)["zero_grad"] = zero_grad
     _hide(recorders, True)
     if keywords.get("closure") is not None:
         keywords = keywords | {"closure": partial(_call_closure, keywords["closure"], recorders)}
@@ -65,19 +70,18 @@ def _call_closure(closure: Callable[[], Any], recorders: set[Recorder]) -> Any:
 
 @never_compiled
 def _after_step(optimizer: Optimizer, arguments: object, keywords: object) -> None:
-    for recorder in (recorders := _recorders(optimizer)):
+    for recorder in _recorders(optimizer):
         recorder.is_hidden = False
         recorder.passed_over_by = (*{*recorder.passed_over_by, id(optimizer)},)
-    if recorders and "zero_grad" not in vars(optimizer):
-        vars(optimizer)["zero_grad"] = partial(_zero_grad, weakref.ref(optimizer))
 
 
 @never_compiled
 def _zero_grad(reference: Callable[[], Any], *arguments: Any, **keywords: Any) -> None:
     optimizer = reference()
-    spared = [each for each in _recorders(optimizer) if id(optimizer) in each.passed_over_by]
+    recorders = _recorders(optimizer)
     try:
-        _hide(spared, True)
+        for each in recorders:  # a step that raised has left them all hidden
+            each.is_hidden = id(optimizer) in each.passed_over_by
         type(optimizer).zero_grad(optimizer, *arguments, **keywords)
     finally:
-        _hide(spared, False)
+        _hide(recorders, False)
