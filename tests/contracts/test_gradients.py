@@ -916,3 +916,9 @@ def test_combined_resumes_to_the_same_bits(hardware, table, way, tmp_path):
     steps_of(run, optimizer, range(2, 4))
     steps_of(resumed, resumed_optimizer, range(2, 4))
     assert_same_bits([resumed.rows(), resumed.head.weight], [run.rows(), run.head.weight])
+
+
+def test_combined_takes_the_tables_names_out_with_them(hardware):
+    run = Ours(hardware)
+    both = optim.Combined(run.fused, torch.optim.SGD(run.model.named_parameters()))
+    assert both.param_groups[1]["param_names"] == ["head.weight"]

@@ -32,6 +32,9 @@ class Combined(BareOptimizer):
         if len(set(listed)) < len(listed):
             raise ValueError("two of these optimizers hold one parameter, and would both update it")
         for group, parameters in kept:
+            if "param_names" in group:
+                names = dict(zip(group["params"], group["param_names"], strict=True))
+                group["param_names"] = [names[each] for each in parameters]
             group["params"][:] = parameters
         self.initialise({})
 
