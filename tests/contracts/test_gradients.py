@@ -19,6 +19,7 @@ from tests.contracts.twins import (
     BAG,
     DIM,
     LR,
+    NAMES,
     ROWS,
     RULES,
     SAMPLES,
@@ -487,6 +488,31 @@ def test_another_use_of_a_cached_table_is_refused(hardware, table, use):
     for run in ours, twin:
         run.train([1])
     assert_alike(ours, twin)
+
+
+@pytest.mark.parametrize("second", ["fused", "plain"])
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_two_modules_can_share_a_tables_parameter(hardware, second, in_backward):
+    modules = [EmbeddingBags([Table(ROWS, DIM, n) for n in NAMES], device=hardware) for _ in "12"]
+    shared = modules[1].weight.a = modules[0].weight.a
+    expected, trained = shared.detach().clone(), modules if second == "fused" else modules[:1]
+    optimizers = [optim.SGD(bags, lr=1.0, in_backward=in_backward) for bags in trained]
+    batch = torch.tensor([1, 3], device=hardware), torch.arange(3, device=hardware)
+    for _ in range(2):
+        sum(bags(*batch).sum() for bags in modules).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    expected[1] -= 4
+    assert_close(shared.detach(), expected)
+
+
+def test_a_table_that_is_deleted_and_set_again_keeps_its_own_gradient(hardware):
+    bags = EmbeddingBags([Table(ROWS, DIM, name) for name in NAMES], device=hardware)
+    first = bags.weight.a
+    del bags.weight.a
+    bags.weight.a = first
+    bags(torch.tensor([1, 3], device=hardware), torch.arange(3, device=hardware)).sum().backward()
+    assert bags.weight.a.grad[1].all() and bags.weight.b.grad[3].all()
 
 
 # The rest of autograd

@@ -90,7 +90,7 @@ class Engine:
             if self.updater is not None:
                 self.updater.recorder.clear()
                 self.updater.recorder.on_gradient = None
-            self.updater = updater
+            self.updater, updater.refresh = updater, weakref.WeakMethod(self.refresh)
             updater.follow()
 
     def has_trained_table(self) -> bool:

@@ -54,6 +54,7 @@ class Updater:
         self.scaler: GradScaler | None = None
         self.groups: list[ParamGroup] = []
         self.steps_begun = 0
+        self.refresh: Callable[[], Callable[[], None] | None] = lambda: None  # its engine's, weakly
         self._queued: Callable[[], object] = lambda: None  # the update that a running pass holds
         if in_backward:
             amp.watch_scalers()
@@ -251,12 +252,14 @@ class Updater:
 
     @only_inlined
     def _step_in_backward(self) -> None:
-        recorder, device = self.recorder, self._store.device
+        recorder = self.recorder
         with recorder.lock:
+            if self._store.may_have_changed and (refresh := self.refresh()):
+                refresh()
             loss_scale = None if self.scaler is None else amp.current_scale(self.scaler)
             if self.scaler is None or loss_scale is None:
                 return self.step()
-            gradients = recorder.gradients() if recorder.seen else []
+            device, gradients = self._store.device, recorder.gradients() if recorder.seen else []
             overflowed = overflows(recorder.batches, gradients, device)
             amp.report_overflow(self.scaler, self, overflowed)
             if overflowed.item():

@@ -10,6 +10,7 @@ from kernelgen.genscript.operators.virtual import NO_SLOT
 from kernelgen.runtime.checks import FLOAT_TYPES
 from kernelgen.tables.layout import CACHE_LINE, Layout, StoredTable
 from kernelgen.tables.options import AnyTable
+from kernelgen.tables.parameter import TableParameter
 from kernelgen.tables.storage import Storage
 from kernelgen.tables.table import HostTable, Table
 from kernelgen.torch_compat.modules import parameters_of, pickle_alone
@@ -63,6 +64,9 @@ class TableStore:
 
     def where_parameters_are(self) -> tuple[tuple[AnyTable, ...], torch.device]:
         """The types and the device that the parameters have, as far as tables can take them."""
+        own, names = parameters_of(self.holder), [str(table.name) for table in self.tables]
+        if list(own) != names:  # one that was deleted and set again has gone to the end
+            own.update({name: own.pop(name) for name in names if name in own})
         pairs = list(zip(self.tables, self.parameters(), strict=True))
         tables = tuple(
             replace(table, dtype=parameter.dtype)
@@ -131,6 +135,8 @@ class TableStore:
         else:
             if parameter.data_ptr() != view.data_ptr():
                 view.copy_(parameter.detach())
+                if isinstance(parameter, TableParameter) and (keeper := parameter.keeper()):
+                    keeper.notice_change(parameter.table_index, parameter)  # of any module
             parameter.data = view
         if isinstance(parameter, nn.Parameter):  # torch.func swaps in plain tensors
             pickle_alone(parameter)
