@@ -99,3 +99,14 @@ def test_loading_and_moving_when_torch_swaps_parameters(kind, hardware, request)
     resumed.load(saved)
     resumed.module.to(hardware)
     assert_same_state(resumed.train(range(2, 4)).state(), expected)
+
+
+@COPIERS
+@STATEFUL
+def test_a_copy_of_a_module_that_was_compiled_in_place_reads_its_own_state(kind, hardware, copier):
+    subject = kind(hardware)
+    expected = subject.serve(0)
+    subject.module.compile(backend="eager")
+    copied = copier(subject.module)
+    subject.fill(seed=1)
+    assert_same_bits(subject.serve(0, copied), expected)

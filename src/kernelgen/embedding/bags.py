@@ -322,7 +322,8 @@ class EmbeddingBags(StoringModule):
         rows = (
             CopiedRows(device, state_dicts.save_rows(tables, _ROWS)) if self.engine.cache else None
         )
-        state = {name: value for name, value in vars(self).items() if name != "engine"}
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        del state["engine"]
         return state | {name: getattr(self, name) for name in _OPTIONS} | {"_residence": rows}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

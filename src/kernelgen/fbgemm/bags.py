@@ -157,7 +157,9 @@ class FlatBags(nn.Module):
         self.engine.allows_stale_rows = True
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "engine"}
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        del state["engine"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -257,7 +257,8 @@ class QuantizedEmbeddingBags(StoringModule):
         ]
         remappings = {index: with_own_storage(each) for index, each in remappings.items()}
         # `torch.load` may map the tensors to another device, and this one goes with them.
-        return vars(self) | {"engine": (rows, remappings, torch.empty(0, device=self.device))}
+        engine = rows, remappings, torch.empty(0, device=self.device)
+        return {**super().__getstate__(), "engine": engine}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = upgraded(state) if "_lookup" in state else dict(state)
