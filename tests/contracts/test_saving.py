@@ -6,7 +6,9 @@ import pickle
 
 import pytest
 import torch
+from torch import nn
 
+from kernelgen import EmbeddingBags, HostTable, Table, optim
 from tests.contracts.comparing import assert_same_bits, assert_same_state, differences
 from tests.contracts.subjects import subjects
 
@@ -110,3 +112,19 @@ def test_a_copy_of_a_module_that_was_compiled_in_place_reads_its_own_state(kind,
     copied = copier(subject.module)
     subject.fill(seed=1)
     assert_same_bits(subject.serve(0, copied), expected)
+
+
+def test_a_state_dict_outlives_the_sharing_of_a_host_table():
+    bags = EmbeddingBags([HostTable(4096, 64, "a")])
+    saved, expected = bags.state_dict(), bags.weights[0].clone()
+    bags.weight.a.share_memory_()
+    assert torch.equal(saved["weight.a"], expected)
+
+
+def test_an_assigned_table_outlives_the_sharing_of_its_source():
+    source, bags = nn.Embedding(4096, 64), EmbeddingBags([Table(4096, 64, "a")], device="meta")
+    bags.load_state_dict({"weight.a": source.weight.detach()}, assign=True)
+    saved = bags.state_dict()
+    source.share_memory()
+    assert bags.weights[0].data_ptr() == saved["weight.a"].data_ptr() == source.weight.data_ptr()
+    assert torch.equal(bags(torch.tensor([7]), torch.arange(2))[0], source.weight[7])

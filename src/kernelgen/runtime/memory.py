@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from kernelgen.torch_compat.storage import with_own_storage
+from kernelgen.torch_compat.storage import sliceable
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -55,7 +55,7 @@ class RecycledMemory:
         memory = self._spare.pop(purpose, None)
         if memory is None or (len(memory), memory.dtype) != (count, dtype):
             memory = allocate((count,), dtype, device)
-        lent = with_own_storage(memory)
+        lent = sliceable(memory)
         weakref.finalize(lent.untyped_storage(), self._spare.__setitem__, purpose, memory)
         return lent.zero_()
 

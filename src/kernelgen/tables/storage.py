@@ -48,10 +48,11 @@ class Storage:
                 flat = group.flat_behind(tables)
             if flat is None or flat.device != device:
                 flat = allocate((group.weight_count,), group.dtype, device)
-                ids = (
-                    allocate((group.row_count,), torch.int64, device) if group.holds_slabs else None
-                )
-            flats.append(flat if group.holds_slabs else sliceable(flat))
+                if group.holds_slabs:
+                    ids = allocate((group.row_count,), torch.int64, device)
+                else:  # never the user's own tensor, whose storage they may still move
+                    flat = sliceable(flat)
+            flats.append(flat)
             row_ids.append(ids)
         storage = cls(layout, flats)
         storage.row_ids = row_ids

@@ -31,6 +31,8 @@ def with_own_storage(tensor: Tensor) -> Tensor:
         return _over(tensor.new_empty(1).untyped_storage()[:0], tensor)
     storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.element_size()
     parent = _parent_of(storage)
+    if parent is None and tensor.nbytes == storage.nbytes():
+        return tensor  # a slice would dangle if the storage were shared later
     part = (storage if parent is None else parent)[start : start + tensor.nbytes]
     return _over(part, tensor)
 
