@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -128,3 +129,14 @@ def test_an_assigned_table_outlives_the_sharing_of_its_source():
     source.share_memory()
     assert bags.weights[0].data_ptr() == saved["weight.a"].data_ptr() == source.weight.data_ptr()
     assert torch.equal(bags(torch.tensor([7]), torch.arange(2))[0], source.weight[7])
+
+
+def test_fused_tables_that_are_sent_to_another_process_stay_shared():
+    bags = EmbeddingBags([Table(8, 4), Table(8, 4)]).share_memory()
+    sent = ForkingPickler.dumps((bags, optim.SGD(bags, lr=1.0)))
+    received, optimizer = pickle.loads(sent)
+    expected = torch.stack(bags.weights)
+    received(torch.tensor([1, 1]), torch.arange(3)).sum().backward()
+    optimizer.step()
+    expected[:, 1] -= 1
+    assert torch.equal(torch.stack(bags.weights), expected)

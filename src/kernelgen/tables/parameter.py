@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import reduce_tensor
 
 from kernelgen.torch_compat.autograd import gradient_hooks
 from kernelgen.torch_compat.subclasses import tree_leaves, without_overrides
@@ -117,6 +119,14 @@ class HostParameter(TableParameter):
     """
 
     before_use: Callable[[], object] = staticmethod(lambda: None)
+
+
+def _share(table: TableParameter) -> Any:
+    return reduce_tensor(nn.Parameter(table.detach(), table.requires_grad))  # type: ignore[no-untyped-call]
+
+
+# torch.multiprocessing goes by the exact class, and would give another process a copy.
+ForkingPickler.register(TableParameter, _share)
 
 
 def has_user_hooks(parameter: Tensor) -> bool:
