@@ -140,3 +140,10 @@ def test_fused_tables_that_are_sent_to_another_process_stay_shared():
     optimizer.step()
     expected[:, 1] -= 1
     assert torch.equal(torch.stack(bags.weights), expected)
+
+
+def test_what_is_added_to_a_module_moves_with_its_tables(hardware):
+    bags = EmbeddingBags([Table(8, 4)])
+    bags.head, bags.scale = nn.Linear(4, 1), nn.Buffer(torch.ones(4))
+    saved = bags.to(hardware, torch.float16).state_dict()
+    assert {(each.dtype, each.device) for each in saved.values()} == {(torch.float16, bags.device)}

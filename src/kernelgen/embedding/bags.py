@@ -252,6 +252,7 @@ class EmbeddingBags(StoringModule):
     def convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
         """`convert` is shown empty tensors, to learn where the tables go."""
         self.check()
+        self.convert_rest(convert, self.weight)
         engine, device = self.engine, self.device
         moved = [convert(torch.empty(0, dtype=each.dtype, device=device)) for each in self.tables]
         tables = [replace(t, dtype=new.dtype) for t, new in zip(self.tables, moved, strict=True)]

@@ -29,6 +29,13 @@ class StoringModule(nn.Module):
         """Serves `.to()` and its kin."""
         super()._apply(convert)  # type: ignore[no-untyped-call]
 
+    def convert_rest(self, convert: Callable[[Tensor], Tensor], holder: nn.Module) -> None:
+        """torch's own conversion of all but `holder`: what a subclass or a user has added."""
+        for child in self.children():
+            if child is not holder:
+                child._apply(convert)  # type: ignore[no-untyped-call]
+        super()._apply(convert, recurse=False)  # type: ignore[no-untyped-call]
+
     def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(saved, prefix, keep_vars)
 
