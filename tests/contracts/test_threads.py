@@ -148,3 +148,18 @@ def test_the_first_use_of_a_variant_can_come_from_many_threads(hardware):
         f"use_everything_first_from_many_threads(torch.device('{hardware}'))"
     )
     run_python("-c", program, PYTHONPATH=f"{ROOT / 'src'}:{ROOT}")
+
+
+def test_a_thread_can_make_its_first_gpu_call_after_the_main_thread_has_returned():
+    script = """
+import threading, torch
+from kernelgen.runtime import faults
+
+def work():
+    threading.main_thread().join()
+    print(faults.FaultMonitor(faults.FaultCodes).record(torch.device("cuda", 0)) is not None)
+
+faults.FaultRecord = lambda *_: object()  # so that it needs no GPU
+threading.Thread(target=work).start()
+"""
+    assert run_python("-c", script).endswith("True\n")

@@ -9,7 +9,7 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -168,12 +168,15 @@ class FaultMonitor:
         return record
 
     def _new_record(self, device: torch.device) -> FaultRecord:
-        if device.type != "cuda":
-            return FaultRecord(device, self._codes, self._details)
-        # While `torch.compile` warms a CUDA graph up, the calling thread allocates from that
-        # graph's pool, where nothing may outlive the call.
-        with ThreadPoolExecutor(1) as elsewhere:
-            return elsewhere.submit(FaultRecord, device, self._codes, self._details).result()
+        new, made = partial(FaultRecord, device, self._codes, self._details), []
+        if device.type == "cuda":
+            # While `torch.compile` warms a CUDA graph up, the calling thread allocates from that
+            # graph's pool, where nothing may outlive the call. An executor would refuse the work
+            # once the main thread has returned.
+            elsewhere = threading.Thread(target=lambda: made.append(new()))
+            elsewhere.start()
+            elsewhere.join()
+        return made[0] if made else new()
 
 
 def copy_to_mailbox(fault: Tensor) -> None:
