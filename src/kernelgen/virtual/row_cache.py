@@ -132,8 +132,8 @@ class RowCache:
         reader: Reader | None,
     ) -> tuple[Tensor, SavedLookup | None]:
         """`ForwardPass.run`, once the rows are resident. Bringing them in may replace `storage`."""
+        resolver, first_bags = self._begin(indices, offsets, batch_sizes)
         with self.turns.streams:
-            resolver, first_bags = self._begin(indices, offsets, batch_sizes)
             offsets, stamp = offsets.contiguous(), self._pinning.begin_lookup()
             self._may_exceed_limits = True
             found = resolver.find(indices.contiguous(), offsets, first_bags, stamp)
@@ -309,12 +309,12 @@ class RowCache:
     ) -> tuple[Resolver, Sequence[int] | int]:
         """Also gives each feature's first bag, or else the batch size that all features share."""
         layout = self._store.storage.layout
+        if is_capturing(layout.device):  # first, since a wait for another stream would fail
+            raise RuntimeError("a CUDA graph cannot hold cached tables: the host serves misses")
         self._forward.faults.record(layout.device).poll()
         self.make_ready()
         if self._resolver is None:
             raise RuntimeError("tables on the meta device have no rows; call to_empty() first")
-        if is_capturing(layout.device):
-            raise RuntimeError("a CUDA graph cannot hold cached tables: the host serves misses")
         _, _, batch, _ = self._forward.plan(layout, indices.numel(), offsets, batch_sizes)
         if batch_sizes is None:
             return self._resolver, batch
