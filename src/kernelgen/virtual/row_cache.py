@@ -353,8 +353,9 @@ class RowCache:
             is_filling = is_growing and 4 * len(slab) > 3 * slab.capacity
             has_room = 4 * slab.capacity < (MAX_SLOTS if limit is None else limit)
             capacities[other] = slab.capacity * (2 if is_filling and has_room else 1)
-        self._store.resize_slabs(capacities | {index: capacity})
         self._pinning.pins.horizon = self._pinning.pins.stamp
+        self._is_moving = True  # so that the next call finishes the move, if this one is cut short
+        self._store.resize_slabs(capacities | {index: capacity})
         self._bind_slabs()
 
     def _bind_slabs(self) -> None:
