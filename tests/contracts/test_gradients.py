@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import math
 import warnings
 from functools import partial
@@ -18,6 +19,7 @@ from tests.contracts.twins import (
     BAG,
     DIM,
     LR,
+    NAMES,
     ROWS,
     RULES,
     SAMPLES,
@@ -205,6 +207,17 @@ def test_gradients_accumulate_into_one_update(hardware, table, rule):
     assert_like_torch(habit, hardware, table, rule)
 
 
+@EVERY_TABLE
+def test_a_gradient_can_be_set_to_zeros_like_its_parameter(hardware, table):
+    def habit(run):
+        run.loss(0).backward()
+        for parameter in run.tables:
+            parameter.grad = torch.zeros_like(parameter)
+        run.train([1])
+
+    assert_like_torch(habit, hardware, table)
+
+
 # Scaling
 
 HALVINGS = {
@@ -302,6 +315,17 @@ def test_a_scaler_trains_an_fp16_table_to_the_same_bits(hardware, new_scaler):
     assert_same_bits(trained(new_scaler(init_scale=2.0**20)), trained(new_scaler(enabled=False)))
 
 
+@named("change", {"new": lambda data: data / 4, "same": lambda data: data.div_(4)})
+def test_a_gradients_data_can_be_replaced(hardware, change):
+    def habit(run):
+        run.loss(0).backward()
+        for table in run.tables:
+            table.grad.data = change(table.grad.data)
+        run.step()
+
+    assert_like_torch(habit, hardware)
+
+
 # Clipping
 
 
@@ -372,6 +396,21 @@ def test_clipping_a_cached_table_by_value_is_right_or_refused(hardware, table):
     else:
         habit(twin)
         assert_alike(ours, twin)
+
+
+def test_two_passes_through_one_lookup_are_clipped_and_outlast_a_slabs_growth(hardware):
+    bags = EmbeddingBags([VirtualTable(DIM), Table(ROWS, DIM)], device=hardware)
+    fused, expected = optim.SGD(bags, lr=1.0), bags.weights[1].clone()
+    on_device = partial(torch.tensor, device=hardware)
+    loss = bags(on_device([1, 3]), on_device([0, 1, 2])).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    clip_grad_norm_(bags.parameters(), 1e9)
+    with torch.no_grad():
+        bags(torch.arange(1000, device=hardware), on_device([0, 1000, 1000]))
+    fused.step()
+    expected[3] -= 2
+    assert_close(bags.weights[1], expected)
 
 
 # Other uses of a table
@@ -449,6 +488,31 @@ def test_another_use_of_a_cached_table_is_refused(hardware, table, use):
     for run in ours, twin:
         run.train([1])
     assert_alike(ours, twin)
+
+
+@pytest.mark.parametrize("second", ["fused", "plain"])
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_two_modules_can_share_a_tables_parameter(hardware, second, in_backward):
+    modules = [EmbeddingBags([Table(ROWS, DIM, n) for n in NAMES], device=hardware) for _ in "12"]
+    shared = modules[1].weight.a = modules[0].weight.a
+    expected, trained = shared.detach().clone(), modules if second == "fused" else modules[:1]
+    optimizers = [optim.SGD(bags, lr=1.0, in_backward=in_backward) for bags in trained]
+    batch = torch.tensor([1, 3], device=hardware), torch.arange(3, device=hardware)
+    for _ in range(2):
+        sum(bags(*batch).sum() for bags in modules).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    expected[1] -= 4
+    assert_close(shared.detach(), expected)
+
+
+def test_a_table_that_is_deleted_and_set_again_keeps_its_own_gradient(hardware):
+    bags = EmbeddingBags([Table(ROWS, DIM, name) for name in NAMES], device=hardware)
+    first = bags.weight.a
+    del bags.weight.a
+    bags.weight.a = first
+    bags(torch.tensor([1, 3], device=hardware), torch.arange(3, device=hardware)).sum().backward()
+    assert bags.weight.a.grad[1].all() and bags.weight.b.grad[3].all()
 
 
 # The rest of autograd
@@ -596,6 +660,16 @@ def test_sample_weights_never_get_a_gradient_from_updated_rows(hardware, table, 
         assert_close(weights.grad, expected)
 
 
+def test_a_hook_that_comes_after_the_lookup_does_not_cost_its_gradient(hardware):
+    def habit(run):
+        loss = run.loss(0)
+        run.tables[0].register_hook(lambda gradient: None)
+        loss.backward()
+        run.step()
+
+    assert_like_torch(habit, hardware)
+
+
 # Beside torch's optimizers
 
 LOOPS = {
@@ -656,6 +730,29 @@ def test_an_optimizer_that_skips_some_steps_is_not_reported(hardware):
             run.step()
         run.model.zero_grad()
     assert run.fused.step_count == 20
+
+
+def test_accelerate_can_pass_set_to_none_to_an_optimizer_that_holds_tables(hardware):
+    """It looks for that name in the signature, and raises if it is not there."""
+    optimizer = Ours(hardware).optimizer_of_everything()
+    expected = inspect.signature(optimizer.zero_grad)
+    optimizer.step()
+    assert inspect.signature(optimizer.zero_grad) == expected
+
+
+def test_torchs_optimizer_clears_the_tables_after_its_step_has_raised(hardware):
+    class OutOfMemory(torch.optim.SGD):
+        def step(self):
+            raise MemoryError
+
+    run = Ours(hardware)
+    optimizer = run.optimizer_of_everything(OutOfMemory)
+    run.loss(0).backward()
+    with pytest.raises(MemoryError):
+        optimizer.step()
+    optimizer.zero_grad()
+    run.fused.step()
+    run.assert_no_row_changed()
 
 
 # Updates in backward
@@ -845,3 +942,9 @@ def test_combined_resumes_to_the_same_bits(hardware, table, way, tmp_path):
     steps_of(run, optimizer, range(2, 4))
     steps_of(resumed, resumed_optimizer, range(2, 4))
     assert_same_bits([resumed.rows(), resumed.head.weight], [run.rows(), run.head.weight])
+
+
+def test_combined_takes_the_tables_names_out_with_them(hardware):
+    run = Ours(hardware)
+    both = optim.Combined(run.fused, torch.optim.SGD(run.model.named_parameters()))
+    assert both.param_groups[1]["param_names"] == ["head.weight"]
