@@ -257,3 +257,13 @@ def test_distributed_checkpoint_of_tables_and_a_head(hardware, combined, tmp_pat
     train(*stopped, range(2))
     through_distributed_checkpoint(stopped, resumed, tmp_path)
     assert_same_bits(train(*resumed, range(2, 4)), train(*stopped, range(2, 4)))
+
+
+@ONE_PROCESS
+def test_distributed_checkpoint_of_the_objects_themselves(hardware, tmp_path):
+    """It loads tensors in place, and puts any other value under a key of its own making."""
+    stopped, resumed = Fused(hardware).train(range(3)), Fused(hardware, seed=1)
+    dcp.save({"m": stopped.module, "o": stopped.optimizer}, checkpoint_id=tmp_path)
+    dcp.load({"m": resumed.module, "o": resumed.optimizer}, checkpoint_id=tmp_path)
+    assert resumed.optimizer.step_count == 3
+    assert_resumes(resumed, stopped)

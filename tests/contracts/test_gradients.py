@@ -948,3 +948,37 @@ def test_combined_takes_the_tables_names_out_with_them(hardware):
     run = Ours(hardware)
     both = optim.Combined(run.fused, torch.optim.SGD(run.model.named_parameters()))
     assert both.param_groups[1]["param_names"] == ["head.weight"]
+
+
+@pytest.mark.parametrize("stale", ["copied", "replaced"])
+def test_an_update_in_backward_refuses_a_scaler_that_is_not_its_own(hardware, new_scaler, stale):
+    scaler = new_scaler()
+    run = Ours(hardware, in_backward=True, scaler=scaler)
+    scaler.scale(torch.ones((), device=hardware))
+    if stale == "copied":
+        run.fused = copy.deepcopy(run.fused)
+        run.bags = run.fused.bags
+    else:
+        scaler = new_scaler()
+    with pytest.raises(RuntimeError, match="not their scaler"):
+        scaler.scale(run.loss(0)).backward()
+    run.assert_no_row_changed()
+    run.fused.scaler = scaler
+    scaler.scale(run.loss(0)).backward()
+    twin = Twin(hardware)
+    twin.train([0])
+    assert_close(run.rows(), twin.rows())
+
+
+@pytest.mark.parametrize("mistake", ["cleared_before_its_step", "piled_up"])
+def test_tables_that_no_step_reaches_are_reported(hardware, mistake):
+    run = Ours(hardware)
+    dense = run.optimizer_of_everything()
+    with pytest.warns(RuntimeWarning, match="not being trained"):
+        for seed in range(40):
+            run.loss(seed).backward()
+            dense.step()
+            dense.zero_grad()
+            if mistake == "cleared_before_its_step":
+                run.model.zero_grad()
+                run.fused.step()

@@ -105,7 +105,7 @@ def test_a_checkpoint_that_does_not_fit_loads_nothing(tables, message):
     train(source, theirs, [1])
     before = everything(bags, optimizer)
     with pytest.raises(RuntimeError, match=message):
-        nn.Sequential(bags).load_state_dict(nn.Sequential(source).state_dict())
+        bags.load_state_dict(source.state_dict())
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(theirs.state_dict())
     assert_same_bits(everything(bags, optimizer), before)
@@ -115,11 +115,14 @@ def test_a_checkpoint_that_does_not_fit_loads_nothing(tables, message):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda saved: saved.update(format=2), "format 2"),
-        (lambda saved: saved.pop("format"), "not the state_dict"),
-        (lambda saved: saved.pop("seed"), "'seed' is missing"),
-        (lambda saved: saved.update(optimizer="LAMB"), "of LAMB, not Adam"),
-        (lambda saved: saved["state"]["item"].pop("momentum2"), "item.momentum2 is missing"),
+        (lambda saved: saved.update(format=3), "format 3"),
+        (lambda saved: saved["param_groups"][0].pop("fused rule"), "not the state_dict"),
+        (lambda saved: saved["state"][0].pop("rounding seed"), "user.rounding seed is missing"),
+        (
+            lambda saved: saved["param_groups"][0]["fused rule"].update(optimizer="LAMB"),
+            "of LAMB, not Adam",
+        ),
+        (lambda saved: saved["state"][1].pop("momentum2"), "item.momentum2 is missing"),
         (lambda saved: saved["param_groups"][0].update(lr="fast"), "lr must be a number"),
         (lambda saved: saved["param_groups"][0].pop("eps"), "eps"),
     ],
@@ -131,6 +134,14 @@ def test_a_damaged_optimizer_checkpoint_loads_nothing(spoil, message):
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(saved)
     assert not optimizer.table_state(0)["momentum1"].any()
+
+
+def test_a_wrong_shape_loads_no_table_through_a_parent_either():
+    bags, source = EmbeddingBags(PLAIN), EmbeddingBags([PLAIN[0], Table(8, 16, "item")])
+    before = bags.weights[0].clone()
+    with pytest.raises(RuntimeError, match="item has shape"):
+        nn.Sequential(bags).load_state_dict(nn.Sequential(source).state_dict())
+    assert_same_bits(bags.weights[0], before)
 
 
 def test_a_lenient_load_takes_the_tables_that_are_there():
@@ -239,7 +250,7 @@ def test_swapping_tensors_in_and_out_loses_no_weights(hardware):
     "put",
     [
         lambda owner, tensor: setattr(owner.item, "data", tensor),
-        lambda owner, tensor: owner.item.set_(tensor),
+        torch.no_grad()(lambda owner, tensor: owner.item.set_(tensor)),
         lambda owner, tensor: setattr(owner, "item", torch.nn.Parameter(tensor)),
         lambda owner, tensor: owner.load_state_dict({"item": tensor}, strict=False, assign=True),
     ],
@@ -259,12 +270,13 @@ def test_a_fused_table_is_trained_after_each_replacement(put):
 def test_a_fused_step_does_not_visit_each_table(monkeypatch):
     bags = EmbeddingBags([Table(1, 1)] * 3)
     optimizer, batch = optim.SGD(bags), (torch.zeros(3, dtype=torch.int64), torch.arange(4))
-    bags(*batch)
+    bags(*batch).sum().backward()
+    optimizer.step()
     for listing in ("has_changed", "parameters"):
         monkeypatch.setattr(bags.engine.store, listing, None)
     bags(*batch).sum().backward()
     optimizer.step()
-    assert optimizer.step_count == 1
+    assert optimizer.step_count == 2
 
 
 def test_a_pickle_with_a_state_type_that_is_now_refused_loads_into_the_derived_one():

@@ -29,6 +29,7 @@ from kernelgen.torch_compat.tracing import only_inlined
 
 _MAX_BATCHES = 1024
 _MEMORY_SHARE = 4  # recorded batches may fill a quarter of the device
+_PASSED_OVER_BATCHES = 32
 _UNSTEPPED_ROUNDS = 100  # more than a scaler skips while it looks for its first scale
 
 
@@ -188,14 +189,17 @@ class Recorder:
         if is_waste:
             self._dropped += 1
             if self._dropped >= (2 if self.passed_over_by else _UNSTEPPED_ROUNDS):
-                self.was_stepped = True  # so that it is said once
-                warnings.warn(
-                    f"the tables are not being trained: their gradients keep being cleared, and "
-                    f"{self._name} has never been stepped. Call its step() after backward, or "
-                    "join it to the other optimizer with optim.Combined",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
+                self._warn_unstepped()
+
+    def _warn_unstepped(self) -> None:
+        self.was_stepped = True  # so that it is said once
+        warnings.warn(
+            f"the tables are not being trained: {self._name} has never stepped with a gradient. "
+            "Call its step() after backward and before zero_grad(), or join it to the other "
+            "optimizer with optim.Combined",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
     def _choose(self, trained: frozenset[int], hooked: frozenset[int]) -> None:
         """A table with a hook gets a sparse gradient through autograd, for the hook to see."""
@@ -245,6 +249,8 @@ class Recorder:
         held = sum(tensor.nbytes for each in self.batches for tensor in each.tensors)
         if self.max_batches is None:
             room = total_memory(self.kernels.store.device) // _MEMORY_SHARE
+            if count >= _PASSED_OVER_BATCHES and self.passed_over_by and not self.was_stepped:
+                self._warn_unstepped()
             is_full = count >= _MAX_BATCHES or held + sum(t.nbytes for t in batch.tensors) > room
         else:
             is_full = count >= self.max_batches

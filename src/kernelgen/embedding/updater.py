@@ -51,7 +51,7 @@ class Updater:
             raise ValueError(f'{rule.name} scales rows as they are read; pooling="max" cannot')
         self.recorder, self.state, self._cache = recorder, state, cache
         self.in_backward = in_backward
-        self.scaler: GradScaler | None = None
+        self.use_scaler(None)
         self.groups: list[ParamGroup] = []
         self.steps_begun = 0
         self.refresh: Callable[[], Callable[[], None] | None] = lambda: None  # its engine's, weakly
@@ -72,6 +72,12 @@ class Updater:
         parameters = self._store.parameters()
         for group in groups:
             group.bind(self.state.numbers, parameters)
+
+    def use_scaler(self, scaler: GradScaler | None) -> None:
+        """Those that are in use beside it now are taken to scale other losses."""
+        self.scaler, self._known_scalers = scaler, amp.scalers_in_use()
+        if scaler is not None:
+            self._known_scalers.add(scaler)
 
     def follow(self) -> None:
         """After the tables have moved, or any parameter may have been replaced."""
@@ -97,11 +103,11 @@ class Updater:
     def step(self, factor: Tensor | None = None) -> None:
         """Update each row once, with the sum of its recorded gradients times `factor`."""
         recorder = self.recorder
-        recorder.was_stepped = True
         while self.in_backward and len(recorder.batches) > 1 and not recorder.seen:
             first = recorder.batches[0]  # each forward pass is a step of its own
             self._run(self._parts([first], factor), partial(_forget, recorder.batches, first))
         if recorder.batches or recorder.seen:
+            recorder.was_stepped = recorder.was_stepped or recorder.has_gradients
             self._run(self._parts(recorder.batches, factor), recorder.clear)
 
     def _parts(self, batches: list[Batch], factor: Tensor | None) -> list[_Part]:
@@ -153,7 +159,7 @@ class Updater:
         elif self._cache is None:
             self._apply(parts, forget_gradients)
         else:
-            self._cache.step(partial(self._apply, parts, forget_gradients))
+            self._cache.step(partial(self._apply, parts, forget_gradients), parts[0][0].saved)
 
     def _apply(self, parts: list[_Part], forget_gradients: Callable[[], None]) -> bool:
         """One step. An exception leaves either none of it, or all of it with no gradient waiting.
@@ -235,12 +241,12 @@ class Updater:
         if self.in_backward:
             if self.recorder.batches and self._queued() is None:  # a pass failed before its update
                 self.recorder.clear()
-            if self.scaler is None and amp.is_scaler_in_use():
+            if self._meets_another_scaler():
                 raise RuntimeError(
-                    "a GradScaler is in use, and tables that are updated in backward would be "
-                    "trained on its scaled gradient. Give it to their optimizer or adapter as "
-                    "scaler=, or leave in_backward off. If it never scales their loss, pass "
-                    "scaler=GradScaler(enabled=False)"
+                    "a GradScaler is in use that is not their scaler, so tables that are updated "
+                    "in backward would be trained on its scaled gradient. Give it to their "
+                    "optimizer or adapter as scaler=, or leave in_backward off. If it never scales "
+                    "their loss, pass scaler=GradScaler(enabled=False)"
                 )
             if batch is not None:
                 batch.saved.faults.poll()
@@ -249,6 +255,13 @@ class Updater:
             after_backward(callback)
         if batch is not None and self._cache is not None:
             self._cache.hold(batch.saved)
+
+    def _meets_another_scaler(self) -> bool:
+        """A copy of the optimizer has a copy of the scaler, which no loop uses."""
+        if self.scaler is None:
+            return amp.is_scaler_in_use()
+        known = () if amp.current_scale(self.scaler) is None else self._known_scalers
+        return self.scaler.is_enabled() and amp.is_scaler_in_use(besides=known)
 
     @only_inlined
     def _step_in_backward(self) -> None:

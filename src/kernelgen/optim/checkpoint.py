@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kernelgen.genscript.rules.model import Optimizer
@@ -43,8 +44,9 @@ def describe(rule: Optimizer, stochastic_rounding: bool) -> dict[str, Any]:
     }
 
 
-def progress_entries(progress: Mapping[str, Any]) -> dict[str, int]:
-    return {key: progress[field] for key, field in _PROGRESS.items()}
+def progress_entries(progress: Mapping[str, Any]) -> dict[str, Tensor]:
+    """As tensors, which checkpoint tools load in place."""
+    return {key: torch.tensor(progress[field], device="cpu") for key, field in _PROGRESS.items()}
 
 
 def plain(value: Any) -> Any:

@@ -98,7 +98,7 @@ class FusedOptimizer(BareOptimizer):
             raise ValueError(
                 "scaler is for in_backward=True. Otherwise call scaler.step(optimizer)"
             )
-        self.updater.scaler = scaler
+        self.updater.use_scaler(scaler)
 
     @property
     def step_count(self) -> int:

@@ -1,6 +1,6 @@
 """Reads the arguments that the training and the quantized module have in common."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import UnionType
 from typing import TypeVar
@@ -14,7 +14,7 @@ _Table = TypeVar("_Table", bound=AnyTable)
 
 
 def named_tables(tables: Sequence[_Table], kinds: type | UnionType = Table) -> tuple[_Table, ...]:
-    if isinstance(tables, AnyTable) or not (tables := list(tables)):
+    if not isinstance(tables, Iterable) or not (tables := list(tables)):
         raise ValueError("tables must be a list of at least one Table")
     named: dict[str, _Table] = {}
     for index, table in enumerate(tables):

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections.abc import Container
 from functools import cache
 from typing import Any
 
@@ -37,11 +38,15 @@ def watch_scalers() -> None:
     _in_use.update(scaler for scaler in found if vars(scaler).get("_scale") is not None)
 
 
-def is_scaler_in_use() -> bool:
-    if not _in_use:
+def scalers_in_use() -> "weakref.WeakSet[GradScaler]":
+    return _in_use.copy()
+
+
+def is_scaler_in_use(besides: Container[GradScaler] = ()) -> bool:
+    if not _in_use or all(scaler in besides for scaler in _in_use):
         return False
     gc.collect()  # one that has been dropped must not count
-    return bool(_in_use)
+    return not all(scaler in besides for scaler in _in_use)
 
 
 def current_scale(scaler: GradScaler) -> Tensor | None:

@@ -207,12 +207,12 @@ class RowCache:
         return self._resolver.mark(entries, trained, fault)
 
     @uninterrupted
-    def step(self, update: Callable[[], bool]) -> None:
+    def step(self, update: Callable[[], bool], applied: SavedLookup) -> None:
         """`update` changes the slabs, and says whether other gradients are still waiting."""
         with self.turns.streams:
             self.make_ready()
             is_waiting = update()
-            self._pinning.steps += 1
+            self._pinning.count_step(applied)
             if not is_waiting:
                 self.release()
         for rows in self.virtual.values():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelgen.genscript.operators.virtual import CELL, Index
+from kernelgen.runtime.interrupts import finishing
 from kernelgen.runtime.loader import load
 from kernelgen.runtime.memory import allocate
 from kernelgen.stores.records import HISTORY, UPDATES, Columns, RecordLayout
@@ -52,13 +53,17 @@ class Slab:
         self.columns = columns
         if (capacity, device) == (self.capacity, self.device):
             return
-        self.used = moved(self.used, allocate((capacity,), torch.int64, device).fill_(_VACANT))
-        self.dirty = moved(self.dirty, torch.zeros(capacity, dtype=torch.bool, device=device))
-        self.capacity, self.device = capacity, device
-        self._free = where(self.used == _VACANT)
-        self.cells = allocate((2 * capacity + 8, len(CELL.fields)), torch.int64, device)
-        vars(self).pop("kernels", None)
-        self._reindex()
+        used = moved(self.used, allocate((capacity,), torch.int64, device).fill_(_VACANT))
+        dirty = moved(self.dirty, torch.zeros(capacity, dtype=torch.bool, device=device))
+        cells = allocate((2 * capacity + 8, len(CELL.fields)), torch.int64, device)
+
+        def switch() -> None:
+            self.used, self.dirty, self.cells = used, dirty, cells
+            self.capacity, self.device, self._free = capacity, device, where(used == _VACANT)
+            vars(self).pop("kernels", None)
+            self._reindex()
+
+        finishing(switch)
 
     @cached_property
     def kernels(self) -> ModuleType:
@@ -107,10 +112,15 @@ class Slab:
         return slots
 
     def vacate(self, slots: Tensor) -> None:
-        self.kernels.erase(self.cells, self.ids.index_select(0, slots))
-        self.used.index_fill_(0, slots, _VACANT)
-        self.dirty.index_fill_(0, slots, False)
-        self._free = torch.cat([slots, self._free])
+        ids, free = self.ids.index_select(0, slots), torch.cat([slots, self._free])
+
+        def forget() -> None:
+            self.kernels.erase(self.cells, ids)
+            self.used.index_fill_(0, slots, _VACANT)
+            self.dirty.index_fill_(0, slots, False)
+            self._free = free
+
+        finishing(forget)
 
     def read(self, slots: Tensor) -> Tensor:
         return self.layout.gather(self.columns, slots)
