@@ -207,12 +207,12 @@ class RowCache:
         return self._resolver.mark(entries, trained, fault)
 
     @uninterrupted
-    def step(self, update: Callable[[], bool]) -> None:
+    def step(self, update: Callable[[], bool], applied: SavedLookup) -> None:
         """`update` changes the slabs, and says whether other gradients are still waiting."""
         with self.turns.streams:
             self.make_ready()
             is_waiting = update()
-            self._pinning.steps += 1
+            self._pinning.count_step(applied)
             if not is_waiting:
                 self.release()
         for rows in self.virtual.values():
@@ -353,8 +353,9 @@ class RowCache:
             is_filling = is_growing and 4 * len(slab) > 3 * slab.capacity
             has_room = 4 * slab.capacity < (MAX_SLOTS if limit is None else limit)
             capacities[other] = slab.capacity * (2 if is_filling and has_room else 1)
-        self._store.resize_slabs(capacities | {index: capacity})
         self._pinning.pins.horizon = self._pinning.pins.stamp
+        self._is_moving = True  # so that the next call finishes the move, if this one is cut short
+        self._store.resize_slabs(capacities | {index: capacity})
         self._bind_slabs()
 
     def _bind_slabs(self) -> None:
