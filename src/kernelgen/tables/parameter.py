@@ -23,7 +23,7 @@ _NEED_NO_VALUES = frozenset(
 )
 _VIEW_ATTRIBUTES = ("data", "T", "mT", "H", "mH", "real")
 _CHANGES = (
-    *("__set__", "set_", "requires_grad_", "share_memory_"),
+    *("__set__", "requires_grad_", "share_memory_"),
     *("register_hook", "register_post_accumulate_grad_hook"),
 )
 
@@ -80,6 +80,13 @@ class TableParameter(nn.Parameter):
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    def set_(self, *arguments: Any, **keywords: Any) -> Self:
+        """torch does not show this method to `__torch_function__`."""
+        super().set_(*arguments, **keywords)
+        if (keeper := self.keeper()) is not None:
+            keeper.notice_change(self.table_index, self)
+        return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return nn.Parameter(self.detach().clone(), self.requires_grad)
