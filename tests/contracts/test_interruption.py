@@ -143,8 +143,11 @@ def assert_every_load_is_whole(kind, device, disturb, part):
         pytest.skip("a virtual table whose load fails is marked as torn")
     subject = kind(device).train([0])
     holder = getattr(subject, part)
-    # An optimizer's checkpoint erases no virtual row, so the two must have the same ones.
     other = kind(device, 1).train([1, 2] if part == "module" else [0, 0])
+    # An optimizer's checkpoint erases no virtual row, so the two must have the same ones.
+    if part == "optimizer":
+        subject.fill(1)
+        other.fill(0)
     old, new = (copy.deepcopy(each.checkpoint()[part]) for each in (subject, other))
     for point in points_for(kind, disturb):
         place = run_disturbed(partial(holder.load_state_dict, new), point, disturb)
