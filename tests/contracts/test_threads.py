@@ -86,7 +86,8 @@ def test_like_exported_programs_keep_their_errors_apart(hardware):
     pair = Exported(hardware), Exported(hardware)
     for subject in pair:
         example = tuple(subject.inputs(0).values())
-        subject.module = torch.export.export(subject.module, example).module()
+        # In torch 2.11, two threads cannot check a program's guards at once.
+        subject.module = torch.export.export(subject.module, example).module(check_guards=False)
     assert_errors_stay_with_their_thread(*pair)
 
 
@@ -104,6 +105,9 @@ def test_no_thread_loses_a_batch(kind, hardware):
     at_once([partial(accumulate, shared, thread) for thread in range(THREADS)])
     for thread in range(THREADS):
         accumulate(alone, thread)
+    for table in (*shared.module.parameters(), *alone.module.parameters()):
+        if table.grad is not None and table.grad.is_sparse:
+            table.grad = table.grad.coalesce()  # or a GPU adds a row's terms in any order
     shared.step()
     alone.step()
     assert_same_state(shared.state(), alone.state())

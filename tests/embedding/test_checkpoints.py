@@ -117,7 +117,7 @@ def test_a_checkpoint_that_does_not_fit_loads_nothing(tables, message):
     [
         (lambda saved: saved.update(format=3), "format 3"),
         (lambda saved: saved["param_groups"][0].pop("fused rule"), "not the state_dict"),
-        (lambda saved: saved["state"][0].pop("rounding seed"), "user.rounding seed is missing"),
+        (lambda saved: saved["state"][0].pop("rounding seed"), "seed is missing"),
         (
             lambda saved: saved["param_groups"][0]["fused rule"].update(optimizer="LAMB"),
             "of LAMB, not Adam",

@@ -79,7 +79,7 @@ def test_bad_offsets_leave_no_output_unwritten(device, pooling, starts, request)
     bags = EmbeddingBags([Table(9, 64)] * 3, pooling, device)
     offsets = torch.cat([*(start + torch.arange(40) for start in starts), torch.tensor([3600])])
     output = torch.full((40, 192) if pooling == "sum" else (3600, 64), torch.nan, device=device)
-    bags._lookup._new[torch.float32] = lambda *_: output
+    bags.engine.store.storage.new[torch.float32] = lambda *_: output
     with pytest.raises(ValueError, match="offsets must"), torch.no_grad():
         bags(torch.zeros(3600, dtype=torch.int64, device=device), offsets.to(device))
         bags.check()

@@ -135,7 +135,7 @@ def test_an_exported_program_reports_bad_ids_and_runs_elsewhere(hardware, inputs
     tables = [Table(20, 13), Table(20, 8), Table(20, 8)]
     module = new(hardware, tables, [Scaled(1), Minifloat(4, 2, 1), Scaled(1)])
     program = torch.export.export(module, inputs)
-    with pytest.raises(IndexError, match="which has 30 rows"):
+    with pytest.raises(IndexError, match="out of range for table"):
         program.module()(inputs[0] + 30, inputs[1])
         module.check()
     torch.export.save(program, tmp_path / "program.pt2")
@@ -173,6 +173,6 @@ def test_a_program_whose_buffers_lie_apart_still_runs(hardware, inputs):
     assert torch.equal(program(*inputs), module(*inputs))
     program.load_state_dict(fill(module).state_dict())
     assert torch.equal(program(*inputs), module(*inputs))
-    with pytest.raises(IndexError, match="which has 30 rows"):
+    with pytest.raises(IndexError, match="out of range for table"):
         program(inputs[0] + 30, inputs[1]).cpu()
         program(*inputs).cpu()

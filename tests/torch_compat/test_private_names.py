@@ -324,3 +324,13 @@ def test_what_is_only_inlined_or_never_compiled():
     assert (graphs, seen) == ([], [False])
     assert run(lambda x: inlined(x)) == 1
     assert len(graphs) == 1
+
+
+def test_the_compiler_is_told_from_the_program_that_it_runs():
+    def backend(graph, _):
+        seen.append(tracing.is_inside_compiler())
+        return lambda *inputs: seen.append(tracing.is_inside_compiler()) or graph(*inputs)
+
+    seen = []
+    torch.compile(lambda x: x + 1, backend=backend)(torch.zeros(()))
+    assert seen == [True, False]

@@ -141,6 +141,14 @@ def _values(gradient: Tensor) -> Tensor:
     return gradient.values() if gradient.is_sparse else gradient
 
 
+def keep_for(stream: torch.Stream, gradients: Sequence[TableGradient]) -> None:
+    """A step frees them at once, and the streams that made them must not reuse their memory yet."""
+    owned = (part for each in gradients for part in (each.factor, each.summed, each.touched))
+    for tensor in {id(each): each for each in owned if each is not None}.values():
+        for part in (tensor.indices(), tensor.values()) if tensor.is_sparse else (tensor,):
+            part.record_stream(stream)
+
+
 def scale(gradients: Sequence[TableGradient], factor: Tensor) -> None:
     """`factor` is one fp32 number on their device. Tables that shared a factor still do."""
     products: dict[int, tuple[Tensor | None, Tensor]] = {}

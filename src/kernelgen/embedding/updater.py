@@ -13,7 +13,7 @@ from kernelgen.embedding.gradients import update_arguments
 from kernelgen.embedding.param_groups import ParamGroup
 from kernelgen.embedding.pre_lookup import read_scales, sweep
 from kernelgen.embedding.recorder import Recorder
-from kernelgen.embedding.table_gradient import TableGradient, overflows, scale
+from kernelgen.embedding.table_gradient import TableGradient, keep_for, overflows, scale
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.embedding import MAX_IDS, MAX_OUTPUT, Update
 from kernelgen.genscript.rules.model import Optimizer
@@ -117,6 +117,8 @@ class Updater:
             factors = None if factor is None else factor.repeat(count)
             return [] if batch is None else [(batch, batches[0].tables, factors)]
         gradients = recorder.gradients()
+        if (stream := self._store.storage.layout.current_stream()) is not None:
+            keep_for(stream, gradients)
         if factor is not None:
             scale(gradients, factor)
         # Tables that have only been scaled still share the batches. Others bring their own sums.

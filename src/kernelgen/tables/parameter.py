@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from kernelgen.torch_compat.autograd import gradient_hooks
 from kernelgen.torch_compat.subclasses import tree_leaves, without_overrides
-from kernelgen.torch_compat.tracing import never_compiled, only_inlined
+from kernelgen.torch_compat.tracing import is_inside_compiler, never_compiled, only_inlined
 
 _plain_grad: Any = Tensor.grad
 # Optimizers, gradient clipping and the module itself ask for these at every step.
@@ -65,7 +65,8 @@ class TableParameter(nn.Parameter):
     @never_compiled
     def grad(self) -> Tensor | None:
         if (keeper := self.keeper()) is not None:
-            return keeper.gradient_of(self.table_index)
+            # Dynamo breaks its graph at this attribute, yet copies it with every parameter.
+            return None if is_inside_compiler() else keeper.gradient_of(self.table_index)
         gradient: Tensor | None = _plain_grad.__get__(self)
         return gradient
 

@@ -62,6 +62,11 @@ def never_compiled(function: Function) -> Function:
     return cast(Function, call)
 
 
+def is_inside_compiler() -> bool:
+    """Whether the caller is the compiler's own code, and not a program that it traces or runs."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def is_exporting() -> bool:
     """In torch 2.11, `torch.compiler.is_exporting()` is true under `torch.compile` too."""
     return torch.compiler._is_exporting_flag

@@ -187,7 +187,7 @@ class VirtualRows(CachedRows):
             has, wants = (", ".join(map(str, each)) or "no state" for each in (held, states))
             raise ValueError(
                 f"the rows of table {self.name!r} have the optimizer layout ({has}), and this "
-                f"optimizer needs ({wants}). To change it, write their weights and states to a new table"
+                f"optimizer needs ({wants}). To change it, write the rows to a new table"
             )
 
     def set_states(self, states: Sequence[Field]) -> None:
