@@ -982,3 +982,18 @@ def test_tables_that_no_step_reaches_are_reported(hardware, mistake):
             if mistake == "cleared_before_its_step":
                 run.model.zero_grad()
                 run.fused.step()
+
+
+def test_gradients_are_cleared_after_a_dense_step_that_failed(hardware):
+    class Failing(torch.optim.SGD):
+        def step(self):
+            raise MemoryError
+
+    def habit(run):
+        run.loss(0).backward()
+        with pytest.raises(MemoryError):
+            run.optimizer_of_everything(Failing).step()
+        run.model.zero_grad()
+        run.train([1])
+
+    assert_like_torch(habit, hardware)

@@ -103,6 +103,8 @@ class Recorder:
                 batch.tables &= self._only
             if not batch.tables:
                 return
+            if self.is_hidden:  # a dense step failed, and no `zero_grad` since could see these
+                self.clear()
             if self.seen:
                 self._drop_cleared_batches()
             if self.batches:
