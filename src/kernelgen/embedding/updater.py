@@ -114,7 +114,7 @@ class Updater:
         recorder, count = self.recorder, len(self._store.tables)
         if not recorder.seen and (len(batches) == 1 or len({b.tables for b in batches}) == 1):
             batch = recorder.kernels.combine(batches)
-            factors = None if factor is None else factor.repeat(count)
+            factors = None if factor is None else factor.expand(count).contiguous()
             return [] if batch is None else [(batch, batches[0].tables, factors)]
         gradients = recorder.gradients()
         if (stream := self._store.storage.layout.current_stream()) is not None:
@@ -122,9 +122,8 @@ class Updater:
         if factor is not None:
             scale(gradients, factor)
         # Tables that have only been scaled still share the batches. Others bring their own sums.
-        batches = max(
-            (each.batches for each in gradients if each.summed is None), key=len, default=[]
-        )
+        unsummed = (each.batches for each in gradients if each.summed is None)
+        batches = max(unsummed, key=len, default=[])
         sharing = {g.index: g for g in gradients if g.summed is None and g.batches == batches}
         parts = []
         if (batch := recorder.kernels.combine(batches)) is not None:
@@ -295,6 +294,6 @@ def _factors(gradients: dict[int, TableGradient], count: int) -> Tensor | None:
         return None
     first = next(iter(own.values()))
     if len(own) == len(gradients) and all(factor is first for factor in own.values()):
-        return first.repeat(count)
+        return first.expand(count).contiguous()
     one = torch.ones_like(first)
     return torch.stack([own.get(index, one) for index in range(count)])

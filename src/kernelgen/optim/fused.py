@@ -24,7 +24,7 @@ from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names, wrong_sh
 from kernelgen.tables.optimizer_state import OptimizerState
 from kernelgen.torch_compat.optimizers import BareOptimizer
 from kernelgen.torch_compat.storage import with_own_storage
-from kernelgen.torch_compat.tracing import is_tracing, never_compiled, refuse_tracing
+from kernelgen.torch_compat.tracing import is_tracing, never_compiled, only_inlined, refuse_tracing
 from kernelgen.virtual import state_dicts
 from kernelgen.virtual.rows.virtual import VirtualRows
 
@@ -141,10 +141,16 @@ class FusedOptimizer(BareOptimizer):
     def has_gradients(self) -> bool:
         return self.updater.recorder.has_gradients
 
-    @never_compiled
     def update(self) -> None:
-        if is_tracing():
-            refuse_tracing("a fused optimizer's step")
+        return self._update_under_tracer() if is_tracing() else self._update()
+
+    @never_compiled
+    def _update_under_tracer(self) -> None:
+        refuse_tracing("a fused optimizer's step")
+        self._update()
+
+    @only_inlined
+    def _update(self) -> None:
         engine, updater, groups = self.bags.engine, self.updater, self.param_groups
         if engine.updater is not updater:
             raise RuntimeError("another optimizer has been attached to these tables since this one")

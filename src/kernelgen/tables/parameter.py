@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -62,13 +62,13 @@ class TableParameter(nn.Parameter):
         return parameter
 
     @property
-    @never_compiled
+    @only_inlined
     def grad(self) -> Tensor | None:
         if (keeper := self.keeper()) is not None:
-            # Dynamo breaks its graph at this attribute, yet copies it with every parameter.
-            return None if is_inside_compiler() else keeper.gradient_of(self.table_index)
-        gradient: Tensor | None = _plain_grad.__get__(self)
-        return gradient
+            gradient = keeper.gradient_of(self.table_index)
+            # Dynamo copies it with the parameter, and fails if the two are on different devices.
+            return None if type(self) is HostParameter and is_inside_compiler() else gradient
+        return cast(Tensor | None, _plain_grad.__get__(self))
 
     @grad.setter
     @never_compiled

@@ -20,7 +20,12 @@ backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph
 
 
 def applier(function: Any) -> Callable[..., Tensor]:
-    """`function.apply`, less its preparation for `torch.func`, which is a fifth of a small call."""
+    """`function.apply`, less its preparation for `torch.func`, which is a fifth of a small call.
+
+    The engine also gets `backward` directly. It runs on a cold thread, where torch's search for
+    that method is a few percent of a small step on a GPU.
+    """
+    function._backward_cls.apply = function.backward
     directly = super(torch.autograd.Function, function).apply
     is_transformed = torch._C._are_functorch_transforms_active
     return lambda *arguments: (function.apply if is_transformed() else directly)(*arguments)
