@@ -6,7 +6,6 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from kernelgen import EmbeddingBags, Table, optim
-from kernelgen.embedding import torch_ops
 from kernelgen.genscript.dtypes import FP32
 from kernelgen.genscript.operators.embedding import Lookup, SampleGradient, Sort, Sweep, Update
 from kernelgen.runtime.loader import load
@@ -192,7 +191,8 @@ def test_opcheck_of_the_modules_operators(hardware):
     result = [4, 16], torch.float32
     apart = [table.clone() for table in bags.weights]
     arguments = (apart, *batch[:2], None, [], bags.engine.description, *result)
-    embedding_bags = torch.ops.kernelgen.embedding_bags.default
+    operators = torch.ops.kernelgen
+    embedding_bags = operators.embedding_bags.default
     torch.library.opcheck(embedding_bags, arguments)
     assert torch.equal(embedding_bags(*arguments), bags(*batch[:2]))
 
@@ -201,12 +201,14 @@ def test_opcheck_of_the_modules_operators(hardware):
     # Two calls differ in their numbers, so compiled and eager results are compared above instead.
     checks = ("test_schema", "test_faketensor")
     arguments = bags.weights, *(each.detach() for each in batch), *rest
-    torch.library.opcheck(torch_ops.look_up, arguments, test_utils=checks)
-    torch.library.opcheck(torch_ops.differentiable_look_up, (tables, None, *batch, *rest))
-    output, *saved = torch_ops.look_up(*arguments)
+    torch.library.opcheck(operators.look_up.default, arguments, test_utils=checks)
+    torch.library.opcheck(operators.differentiable_look_up.default, (tables, None, *batch, *rest))
+    output, *saved = operators.look_up.default(*arguments)
     operands, (rows, dim) = (output, saved, parts, bags.engine.handle), tables[0].shape
-    torch.library.opcheck(torch_ops.sample_weight_gradient, operands)
-    torch.library.opcheck(torch_ops.table_gradients, (*operands, [0], [rows, dim], "float32"))
+    torch.library.opcheck(operators.sample_weight_gradient.default, operands)
+    torch.library.opcheck(
+        operators.table_gradients.default, (*operands, [0], [rows, dim], "float32")
+    )
 
 
 @pytest.mark.parametrize("fused", [False, True])

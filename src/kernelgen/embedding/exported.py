@@ -3,13 +3,11 @@
 import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelgen.embedding.engine import Engine
-from kernelgen.runtime.operators import define_operator, schema_of
+from kernelgen.runtime.operators import operator
 from kernelgen.tables.forward import ForwardPass
 from kernelgen.tables.layout import CACHE_LINE, Layout, StoredTable
 from kernelgen.tables.storage import Storage
@@ -17,19 +15,11 @@ from kernelgen.tables.table import Table
 from kernelgen.tables.variable_batch import by_feature
 
 
-def look_up(
-    engine: Engine,
-    indices: Tensor,
-    offsets: Tensor,
-    sample_weights: Tensor | None,
-    batch_sizes: list[int],
-    shape: list[int],
-    dtype: torch.dtype,
-) -> Tensor:
-    tables, batch = engine.store.table_views(), (indices, offsets, sample_weights, batch_sizes)
-    return _operator(tables, *batch, engine.description, shape, dtype)
+def _fake(tables: list[Tensor], shape: list[int], dtype: torch.dtype, **_: object) -> Tensor:
+    return tables[0].new_empty(shape, dtype=dtype)
 
 
+@operator("embedding_bags", _fake)
 def embedding_bags(
     tables: list[Tensor],
     indices: Tensor,
@@ -51,14 +41,6 @@ def embedding_bags(
         layout, flats = apart, [table.contiguous().view(-1) for table in tables]
     sizes = by_feature(batch_sizes, len(layout.feature_tables))
     return forward.run(Storage(layout, flats), indices, offsets, sample_weights, sizes, dtype)[0]
-
-
-def _fake(tables: list[Tensor], *arguments: Any) -> Tensor:
-    *_, shape, dtype = arguments
-    return tables[0].new_empty(shape, dtype=dtype)
-
-
-_operator = define_operator("embedding_bags", schema_of(embedding_bags), embedding_bags, _fake)
 
 
 @lru_cache(maxsize=256)

@@ -6,22 +6,25 @@ travels as a list: a host tensor of its numbers, then the tensors that `parts` n
 
 import math
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelgen.embedding import exported
 from kernelgen.embedding.batch import Batch
 from kernelgen.embedding.engine import Engine
+from kernelgen.embedding.exported import embedding_bags
 from kernelgen.runtime.faults import FaultRecord
-from kernelgen.runtime.operators import composite_operator, define_operator, schema_of
+from kernelgen.runtime.operators import composite_operator, operator
 from kernelgen.tables.forward import output_shape
 from kernelgen.tables.saved_lookup import SavedLookup
 from kernelgen.tables.variable_batch import BatchSizes, by_feature, flatten
 from kernelgen.torch_compat.tracing import is_exporting, never_compiled, refuse_tracing
+
+# Each operator has effects on the host, which a CUDA graph made by the compiler would not repeat.
+_ON_HOST = torch.Tag.cudagraph_unsafe
 
 
 def forward(
@@ -47,9 +50,8 @@ def forward(
     sizes = [] if batch_sizes is None else flatten(batch_sizes, len(engine.widths))
     shape = output_shape(engine.widths, pooling, indices.numel(), offsets.numel() - 1, sizes)
     if is_exporting():
-        return exported.look_up(
-            engine, indices, offsets, sample_weights, sizes, shape, output_dtype
-        )
+        operands = engine.store.table_views(), indices, offsets, sample_weights, sizes
+        return embedding_bags(*operands, engine.description, shape, output_dtype)
     parts = ""
     if trains or weighs:
         parts = "entries"
@@ -82,14 +84,9 @@ def _eagerly(engine: Engine, *arguments: Any) -> Tensor:
     return engine.forward(*arguments)
 
 
-def _operator(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """Each has effects on the host, which a CUDA graph made by the compiler would not repeat."""
-    tag = torch.Tag.cudagraph_unsafe
-    return lambda real: define_operator(real.__name__, schema_of(real), real, fake, tag)
-
-
-def _fake_results(tables: list[Tensor], indices: Tensor, *rest: Any) -> list[Tensor]:
-    *_, parts, shape, dtype = rest
+def _fake_results(
+    indices: Tensor, parts: str, shape: list[int], dtype: torch.dtype, **_: object
+) -> list[Tensor]:
     output, ids = indices.new_empty(shape, dtype=dtype), indices.numel()
     if not parts:
         return [output]
@@ -103,7 +100,7 @@ def _fake_results(tables: list[Tensor], indices: Tensor, *rest: Any) -> list[Ten
     return [output, torch.empty(3, dtype=torch.int64, device="cpu"), *tensors]
 
 
-@_operator(_fake_results)
+@operator("look_up", _fake_results, _ON_HOST)
 def look_up(
     tables: list[Tensor],
     indices: Tensor,
@@ -139,7 +136,7 @@ def _unpack(engine: Engine, saved: list[Tensor], parts: str) -> SavedLookup:
     return SavedLookup(layout, faults, call, **tensors, version=version)
 
 
-@_operator(lambda gradient, *_: gradient.new_empty(1, dtype=torch.float32))
+@operator("offer_batch", lambda gradient, **_: gradient.new_empty(1).float(), _ON_HOST)
 def offer_batch(gradient: Tensor, saved: list[Tensor], parts: str, handle: int) -> Tensor:
     """Returns the anchor's gradient. The compiler reuses its operands, so it records copies."""
     engine = Engine.by_handle[handle]
@@ -151,14 +148,13 @@ def offer_batch(gradient: Tensor, saved: list[Tensor], parts: str, handle: int) 
     return gradient.new_zeros(1, dtype=torch.float32)
 
 
-def _fake_gradients(gradient: Tensor, *rest: Any) -> list[Tensor]:
-    *_, sizes, dtypes = rest
+def _fake_gradients(gradient: Tensor, sizes: list[int], dtypes: str, **_: object) -> list[Tensor]:
     shapes: Any = by_feature(sizes, len(dtypes.split()))
     kinds = zip(shapes, dtypes.split(), strict=True)
     return [gradient.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in kinds]
 
 
-@_operator(_fake_gradients)
+@operator("table_gradients", _fake_gradients, _ON_HOST)
 def table_gradients(
     gradient: Tensor,
     saved: list[Tensor],
@@ -175,7 +171,7 @@ def table_gradients(
     return [view.clone() for view in views]  # an operator's results may not share storage
 
 
-@_operator(lambda _, saved, *__: torch.empty_like(saved[1], dtype=torch.float32))
+@operator("sample_weight_gradient", lambda saved, **_: saved[1].float(), _ON_HOST)
 def sample_weight_gradient(
     gradient: Tensor, saved: list[Tensor], parts: str, handle: int
 ) -> Tensor:

@@ -49,7 +49,7 @@ def define_differentiable_operator(
 
 
 def operator(
-    name: str, fake: Callable[..., Any], mutates: tuple[str, ...] = ()
+    name: str, fake: Callable[..., Any], *tags: torch.Tag
 ) -> Callable[[Function], Function]:
     """Decorates a function whose work on the host a tracer must not follow.
 
@@ -63,8 +63,7 @@ def operator(
         def named_fake(*values: object, **named: object) -> object:
             return fake(**dict(zip(names, values, strict=False)), **named)
 
-        schema = torch.library.infer_schema(real, mutates_args=mutates)
-        traced = define_operator(name, schema, real, named_fake)
+        traced = define_operator(name, schema_of(real), real, named_fake, *tags)
 
         def call(*values: object, **named: object) -> object:
             return (traced if is_tracing() else real)(*values, **named)
