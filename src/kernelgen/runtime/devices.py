@@ -60,8 +60,10 @@ def _cpu_features() -> frozenset[str]:
 
 
 class GpuRuntime(Runtime):
+    is_rocm: bool  # torch calls both vendors' devices "cuda"
+
     def serves(self, device: torch.device) -> bool:
-        return super().serves(device) and (self.backend is HIP) == bool(torch.version.hip)
+        return super().serves(device) and self.is_rocm == bool(torch.version.hip)
 
     def stream_getter(self, device: torch.device) -> Callable[[], int]:
         return stream_handle_getter(device)
@@ -84,7 +86,7 @@ class GpuRuntime(Runtime):
 
 
 class CudaRuntime(GpuRuntime):
-    backend = CUDA
+    backend, is_rocm = CUDA, False
 
     def targets(self, device: torch.device) -> list[Target]:
         major, minor = torch.cuda.get_device_capability(device)
@@ -92,7 +94,7 @@ class CudaRuntime(GpuRuntime):
 
 
 class HipRuntime(GpuRuntime):
-    backend = HIP
+    backend, is_rocm = HIP, True
 
     def __init__(self) -> None:
         # PyTorch brings its own copy of the runtime, and its streams mean nothing to any other.
