@@ -1,7 +1,9 @@
 """Each key of a checkpoint is a buffer, which libraries and tracers may replace."""
 
+import copy
 import threading
 import weakref
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -176,3 +178,39 @@ def test_a_program_whose_buffers_lie_apart_still_runs(hardware, inputs):
     with pytest.raises(IndexError, match="out of range for table"):
         program(inputs[0] + 30, inputs[1]).cpu()
         program(*inputs).cpu()
+
+
+def test_an_assigned_remapping_outlives_the_sharing_of_its_source():
+    source, module = new("cpu"), QuantizedEmbeddingBags(TABLES, device="meta")
+    saved = {key: each.clone() for key, each in source.state_dict().items()}
+    inputs = sample([30, 20, 20], 4, source.device)
+    module.load_state_dict(saved, assign=True)
+    module(*inputs)
+    remapping = saved["remapping.type"].share_memory_()
+    assert module.remappings["type"].data_ptr() == remapping.data_ptr()
+    for each in remapping, source.remappings["type"]:
+        each.fill_(3)
+    assert torch.equal(module(*inputs), source(*inputs))
+
+
+@pytest.mark.parametrize(
+    "share", [ForkingPickler.dumps, lambda module: module.weights[0].share_memory_()]
+)
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy])
+def test_lookups_follow_rows_that_move_to_shared_memory(share, copier):
+    module = copier(new("cpu"))
+    inputs, saved = sample([30, 20, 20], 4, module.device), module.state_dict()
+    expected = copy.deepcopy(saved)
+    module(*inputs)
+    share(module)
+    assert_matches(fill(module), *inputs)
+    assert all(torch.equal(saved[key], expected[key]) for key in saved if "cpu" not in key)
+
+
+def test_tensors_of_inference_mode_can_be_assigned_and_then_loaded_over(hardware, inputs):
+    first, second = new(hardware), new(hardware)
+    module = QuantizedEmbeddingBags(TABLES, device="meta")
+    with torch.inference_mode():
+        module.load_state_dict({k: x.clone() for k, x in first.state_dict().items()}, assign=True)
+    module.load_state_dict(second.state_dict())
+    assert torch.equal(module(*inputs), second(*inputs))

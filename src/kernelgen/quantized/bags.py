@@ -27,7 +27,7 @@ from kernelgen.tables.options import (
 )
 from kernelgen.tables.table import HostTable, Table
 from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks
-from kernelgen.torch_compat.storage import with_own_storage
+from kernelgen.torch_compat.storage import sliceable, with_own_storage
 from kernelgen.torch_compat.tracing import is_tracing
 
 Format = str | RowFormat
@@ -266,7 +266,7 @@ class QuantizedEmbeddingBags(StoringModule):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._indices = indices_by_name(self.tables)
         rows = [
-            flat[first : first + table.rows * size].view(table.rows, size)
+            sliceable(flat)[first : first + table.rows * size].view(table.rows, size)
             for table, (flat, first, size) in zip(self.tables, places, strict=True)
         ]
         self._start(rows, remappings, on_device.device)

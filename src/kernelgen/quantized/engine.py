@@ -197,10 +197,11 @@ class Engine(ForwardPass):
                 own, remapped = self.buffers()
             self._bound = threading.local()
             synchronize(self.device)  # a kernel on any stream may be reading the rows
-            for index, new in rows.items():
-                own[index].copy_(new)
-            for index, new in remappings.items():
-                remapped[index].copy_(new)
+            with torch.inference_mode():  # a buffer that was assigned may be of that mode
+                for index, new in rows.items():
+                    own[index].copy_(new)
+                for index, new in remappings.items():
+                    remapped[index].copy_(new)
             synchronize(self.device)
 
         if self.device.type != "meta" and any(

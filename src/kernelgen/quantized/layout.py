@@ -76,7 +76,7 @@ def flat_of(group: Group, rows: Sequence[Tensor], device: torch.device, on_host:
         raise NotImplementedError(f"a {device.type} cannot read a HostTable")
     flat = group.flat_behind(rows)
     if flat is not None and (flat.is_pinned() if pinned else flat.device == device):
-        return sliceable(flat)
+        return flat  # not sliced, since its owner may still move the storage
     if pinned:
         flat = torch.empty(group.weight_count, dtype=group.dtype, device="cpu", pin_memory=True)
     else:
@@ -93,7 +93,7 @@ def joined(remappings: Mapping[int, Tensor], device: torch.device, may_share: bo
     parts = list(remappings.values())
     columns = {at: StoredTable("", len(x), 1, torch.int32, None) for at, x in enumerate(parts)}
     flat = Group(columns, [0] * len(parts), 1).flat_behind(parts) if may_share else None
-    if flat is None or flat.device != device:
-        parts = [torch.zeros_like(x, device=device) if x.is_meta else x for x in parts]
-        flat = torch.cat([each.to(device, torch.int32) for each in parts])
-    return sliceable(flat)
+    if flat is not None and flat.device == device:
+        return flat.data  # with its own version, so that a load does not seem to change the source
+    parts = [torch.zeros_like(x, device=device) if x.is_meta else x for x in parts]
+    return sliceable(torch.cat([each.to(device, torch.int32) for each in parts]))
