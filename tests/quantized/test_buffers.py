@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from kernelgen import HostTable, Table
-from kernelgen.quantized import Minifloat, QuantizedEmbeddingBags, Scaled, engine
+from kernelgen.quantized import Minifloat, QuantizedEmbeddingBags, Scaled, holder
 from tests.processes import ROOT, run_python
 from tests.quantized.oracle import assert_matches, fill, sample
 
@@ -57,7 +57,7 @@ def test_replaced_buffers_are_used_and_not_written_to(hardware, inputs, compiles
 def test_a_buffer_of_the_wrong_shape_is_refused(hardware, inputs):
     module = new(hardware, [Table(20, 8)] * 3)
     module.weight.table1.int8 = module.weights[1][:-1]
-    with pytest.raises(RuntimeError, match=r"'table1' must be \[20, 12\] bytes"):
+    with pytest.raises(RuntimeError, match=r"weight\.table1\.int8 must be \[20, 12\] bytes"):
         module(*inputs)
 
 
@@ -157,7 +157,7 @@ def test_padded_rows_are_exported_from_an_accelerator(
     hardware, inputs, strict, monkeypatch, tmp_path
 ):
     """On a CPU, `cpu()` is made to copy as it does from any other device."""
-    monkeypatch.setattr(engine, "_SAVED_WHOLE", ("meta",))
+    monkeypatch.setattr(holder, "_SAVED_WHOLE", ("meta",))
     module = new(hardware, [Table(20, 8)] * 3, row_alignment=16)
     program = torch.export.export(module, inputs, strict=strict)
     with monkeypatch.context() as patch:

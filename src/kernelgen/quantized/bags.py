@@ -1,7 +1,7 @@
 """The quantized embedding module."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from kernelgen.genscript.row_formats import Plain, RowFormat, parse_format
 from kernelgen.quantized import torch_ops
 from kernelgen.quantized.encoding import decode
 from kernelgen.quantized.engine import Engine, Options
-from kernelgen.quantized.layout import check_remapping, check_rows
+from kernelgen.quantized.layout import QuantizedTable
 from kernelgen.quantized.old_pickles import upgraded
 from kernelgen.runtime.checks import choice, float_type, integer
 from kernelgen.runtime.interrupts import uninterrupted
@@ -33,6 +33,7 @@ from kernelgen.torch_compat.tracing import is_tracing
 Format = str | RowFormat
 Formats = Format | Sequence[Format] | Mapping[Any, Format]
 
+_Value = TypeVar("_Value")
 _HOLDERS = ("weight.", "remapping.")
 
 
@@ -86,9 +87,7 @@ class QuantizedEmbeddingBags(StoringModule):
             size = row_format.row_bytes(table.dim)
             size += -size % (row_alignment or row_format.chunk_bytes)
             rows.append(torch.empty(table.rows, size, dtype=torch.uint8, device="meta"))
-        self._start(rows, self._checked(remappings or {}), torch.empty(0, device=device).device)
-        for flat in self.engine.storage.flats:
-            flat.zero_()
+        self._start(rows, self._by_index(remappings or {}), torch.empty(0, device=device).device)
 
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
@@ -103,7 +102,7 @@ class QuantizedEmbeddingBags(StoringModule):
     def padded_weights(self) -> list[Tensor]:
         """A writable view of each table's bytes, a row for each row."""
         self.engine.refresh()
-        return self.engine.padded_rows()
+        return list(map(self.engine.storage.table, range(len(self.tables))))
 
     @property
     def weights(self) -> list[Tensor]:
@@ -146,7 +145,7 @@ class QuantizedEmbeddingBags(StoringModule):
         """Replace every table's remapping. A table that is left out has none."""
         self.check()
         with self.engine.lock:
-            self.engine.place(self.weights, self._checked(remappings), self.device)
+            self.engine.place(self.weights, self._by_index(remappings), self.device)
 
     def train(self, mode: bool = True) -> Self:
         """A loader that assigns buffers ends with `eval()`. A tracer could not take them in."""
@@ -185,18 +184,16 @@ class QuantizedEmbeddingBags(StoringModule):
 
     @uninterrupted
     def load_tensors(self, loading: Loading) -> None:
-        engine, prefixes = self.engine, tuple(loading.prefix + each for each in _HOLDERS)
+        prefixes = tuple(loading.prefix + each for each in _HOLDERS)
         saved = {k: loading.saved.pop(k) for k in list(loading.saved) if k.startswith(prefixes)}
         row_keys, remapping_keys = self._keys(loading.prefix, saved)
         own = row_keys | remapping_keys
         loading.missing += [key for key in own if key not in saved]
         loading.unexpected += [key for key in saved if key not in own]
-        for key in row_keys.keys() & saved.keys():
-            check_rows(key, engine.tables[row_keys[key]], saved[key])
         rows = {at: saved[key] for key, at in row_keys.items() if key in saved}
-        remappings = self._checked({at: saved[k] for k, at in remapping_keys.items() if k in saved})
+        remappings = {at: saved[key] for key, at in remapping_keys.items() if key in saved}
         self.check()
-        engine.load(rows, remappings, loading.assigns)
+        self.engine.load(rows, remappings, loading.assigns)
         loading.load_rest()
 
     def extra_repr(self) -> str:
@@ -205,7 +202,7 @@ class QuantizedEmbeddingBags(StoringModule):
 
     def _formats_from(self, formats: Formats) -> tuple[RowFormat, ...]:
         if isinstance(formats, Mapping):
-            given = {self.table_index(table): each for table, each in formats.items()}
+            given = self._by_index(formats)
             own = (Plain.of(DType.parse(table.dtype)) for table in self.tables)
             formats = [given.get(index, plain) for index, plain in enumerate(own)]
         elif isinstance(formats, str) or not isinstance(formats, Sequence):
@@ -214,11 +211,8 @@ class QuantizedEmbeddingBags(StoringModule):
             raise ValueError(f"got {len(formats)} formats for {len(self.tables)} tables")
         return tuple(map(parse_format, formats))
 
-    def _checked(self, remappings: Mapping[Any, Tensor]) -> dict[int, Tensor]:
-        checked = {self.table_index(table): each for table, each in remappings.items()}
-        for index, remapping in checked.items():
-            check_remapping(str(self.tables[index].name), self.tables[index].rows, remapping)
-        return checked
+    def _by_index(self, given: Mapping[Any, _Value]) -> dict[int, _Value]:
+        return {self.table_index(table): each for table, each in given.items()}
 
     def _buffers_now(self) -> tuple[list[Tensor], dict[int, Tensor]]:
         self.engine.refresh()
@@ -227,16 +221,23 @@ class QuantizedEmbeddingBags(StoringModule):
     def _keys(self, prefix: str, saved: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, int]]:
         """The table of each key of rows, and of each remapping that is here or in `saved`."""
         tables, remapped = list(enumerate(self.engine.tables)), self._buffers_now()[1]
-        # A key names the format, since the bytes of one could pass for those of another.
-        rows = {f"{prefix}weight.{table.name}.{table.format.name}": at for at, table in tables}
+        rows = {prefix + table.key: at for at, table in tables}
         possible = {f"{prefix}remapping.{table.name}": at for at, table in tables}
         return rows, {key: at for key, at in possible.items() if at in remapped or key in saved}
 
     def _start(
         self, rows: list[Tensor], remappings: dict[int, Tensor], device: torch.device
     ) -> None:
-        padded_bytes = [each.shape[1] for each in rows]
-        self.engine = Engine(self.tables, self.formats, padded_bytes, self.options)
+        tables = [
+            QuantizedTable(
+                *(str(table.name), table.rows, table.dim, torch.uint8, table.padding_id),
+                format=row_format,
+                padded_bytes=padded.shape[1],
+                on_host=isinstance(table, HostTable),
+            )
+            for table, row_format, padded in zip(self.tables, self.formats, rows, strict=True)
+        ]
+        self.engine = Engine(tables, self.options)
         self.engine.place(rows, remappings, device)
         self.weight, self.remapping = self.engine.weight, self.engine.remapping
         self.ends = self.engine.ends

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -20,16 +20,8 @@ from torch import Tensor
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.embedding import MAX_IDS
 from kernelgen.genscript.operators.quantized import SEGMENT, QuantizedLookup
-from kernelgen.genscript.row_formats import RowFormat
 from kernelgen.quantized.holder import BufferHolder, EndMarkers
-from kernelgen.quantized.layout import (
-    TABLE_ALIGNMENT,
-    QuantizedTable,
-    check_remapping,
-    check_rows,
-    flat_of,
-    joined,
-)
+from kernelgen.quantized.layout import TABLE_ALIGNMENT, QuantizedTable, flat_of, joined
 from kernelgen.runtime.devices import is_capturing, synchronize
 from kernelgen.runtime.interrupts import finishing
 from kernelgen.runtime.loader import bind
@@ -37,13 +29,11 @@ from kernelgen.tables.checkpoint import refuse_checkpoint
 from kernelgen.tables.forward import ForwardPass, as_factors
 from kernelgen.tables.layout import Layout
 from kernelgen.tables.storage import Storage
-from kernelgen.tables.table import HostTable, Table
+from kernelgen.tables.table import Table
 from kernelgen.torch_compat.modules import buffers_of, submodules_of
 from kernelgen.torch_compat.tracing import dynamic_int
 
 CHANGES = 2**32  # a handle is an engine's number times this, plus its count of changes
-_REMEMBERED_PLANS = 256
-_SAVED_WHOLE = ("cpu", "meta")  # the devices that need no `EndMarkers`
 _numbers = itertools.count(1)
 
 
@@ -61,38 +51,18 @@ class Engine(ForwardPass):
 
     max_bags, max_output = MAX_IDS, sys.maxsize
     by_number: ClassVar["weakref.WeakValueDictionary[int, Engine]"] = weakref.WeakValueDictionary()
-    by_memory: ClassVar["weakref.WeakValueDictionary[object, Engine]"] = (
-        weakref.WeakValueDictionary()
-    )
     storage: Storage
+    memory: tuple[object, ...] = ()  # `memory_of` the buffers when they were placed
 
-    def __init__(
-        self,
-        tables: Sequence[Table],
-        formats: Sequence[RowFormat],
-        padded_bytes: Sequence[int],
-        options: Options,
-    ) -> None:
-        super().__init__(tables, options.pooling, "skip" if options.skip_bad_ids else "raise")
-        self.options, self.lock, self.device = options, threading.RLock(), torch.device("meta")
-        self.tables = [
-            QuantizedTable(
-                *(str(table.name), table.rows, table.dim, torch.uint8, table.padding_id),
-                format=row_format,
-                padded_bytes=size,
-                on_host=isinstance(table, HostTable),
-            )
-            for table, row_format, size in zip(tables, formats, padded_bytes, strict=True)
-        ]
-        self.indices = {table.name: index for index, table in enumerate(self.tables)}
+    def __init__(self, tables: Sequence[QuantizedTable], options: Options) -> None:
+        bad_ids = "skip" if options.skip_bad_ids else "raise"
+        super().__init__(cast(Sequence[Table], tables), options.pooling, bad_ids)
+        self.tables, self.options = tables, options
+        self.lock, self.device = threading.RLock(), torch.device("meta")
         self.widths = tuple(tables[index].dim for index in options.feature_tables)
         # What an exported program cannot read off the buffers.
-        fields = ("name", "rows", "dim", "padding_id", "padded_bytes", "on_host")
-        described = [
-            {name: getattr(table, name) for name in fields} | {"format": table.format.name}
-            for table in self.tables
-        ]
-        self.description = json.dumps(vars(options) | {"output_dtype": None, "tables": described})
+        described = [vars(table) | {"format": table.format.name} for table in tables]
+        self.description = json.dumps([described, vars(options)], default=str)
         Engine.by_number[number := next(_numbers)] = self
         self.handle = dynamic_int(number * CHANGES)
 
@@ -104,7 +74,7 @@ class Engine(ForwardPass):
 
         self.weight, self.remapping = BufferHolder(), BufferHolder(on_change)
         self.ends = EndMarkers()
-        submodules_of(self.weight).update({name: BufferHolder(on_change) for name in self.indices})
+        submodules_of(self.weight).update({each.name: BufferHolder(on_change) for each in tables})
 
     def past_limit(self, ids: int, bags: int, outputs: int) -> ValueError:
         limit = f"a call takes at most {MAX_IDS:,} ids, and as many bags"
@@ -112,24 +82,22 @@ class Engine(ForwardPass):
 
     def look_up(self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None) -> Tensor:
         bound = self._bound
-        try:
-            layout, faults, new_output, kernels, plans = bound.parts
-        except AttributeError:
-            kernels = None
-        if kernels is None:
+        if (parts := getattr(bound, "parts", None)) is None:
             with self.lock:
                 self._bind_for_thread()
                 return self.look_up(indices, offsets, sample_weights)
-        id_count, offset_count = indices.numel(), offsets.numel()
-        if (plan := plans.get(offset_count)) is None or id_count > MAX_IDS:
-            plan = self.plan(layout, id_count, offsets, None)
-            if self.pooling != "none" and offset_count > 1 and len(plans) < _REMEMBERED_PLANS:
-                plans[offset_count] = plan  # it holds for any number of ids within the limit
-        _, shape, batch, _ = plan
+        layout, faults, new_output, kernels = parts
+        id_count, bags = indices.numel(), offsets.numel() - 1
+        batch, rest = divmod(bags, len(self.widths))
+        if rest or not 0 < bags <= MAX_IDS or id_count > MAX_IDS:
+            self.plan(layout, id_count, offsets, None)  # refuses all but a valid empty batch
         indices, offsets = indices.contiguous(), offsets.contiguous()
         if sample_weights is not None:
             sample_weights = as_factors(sample_weights, id_count, layout.device)
-        output: Tensor = new_output(*shape)
+        if self.pooling == "none":
+            output: Tensor = new_output(id_count, self.widths[0])
+        else:
+            output = new_output(batch, layout.output_width)
         for kernel in kernels:
             kernel(
                 indices=indices,
@@ -148,10 +116,8 @@ class Engine(ForwardPass):
         """Each table's rows, and the remappings by index. A user may have replaced any."""
         holders, remappings = submodules_of(self.weight), buffers_of(self.remapping)
         rows = [buffers_of(holders[table.name])[table.format.name] for table in self.tables]
-        return rows, {self.indices[name]: each for name, each in remappings.items()}
-
-    def padded_rows(self) -> list[Tensor]:
-        return list(map(self.storage.table, range(len(self.tables))))
+        names = enumerate(table.name for table in self.tables)
+        return rows, {index: remappings[name] for index, name in names if name in remappings}
 
     def unbind(self) -> None:
         """The handle changes too, so that the compiler does not replay a CUDA graph of before."""
@@ -171,11 +137,9 @@ class Engine(ForwardPass):
         remappings: Mapping[int, Tensor],
         device: torch.device | None = None,
     ) -> None:
-        """Check these tensors and `place` them, by default on the device that they call for."""
+        """`place` these tensors, by default on the device that they call for."""
         for table, each in zip(self.tables, rows, strict=True):
-            check_rows(f"table {table.name!r}", table, each)
-        for index, each in remappings.items():
-            check_remapping(self.tables[index].name, self.tables[index].rows, each)
+            table.check_rows(each)
         pairs = zip(self.tables, rows, strict=True)
         real = [(table.on_host, each.device) for table, each in pairs if not each.is_meta]
         devices = [device for on_host, device in real if not on_host and device != self.device]
@@ -184,14 +148,20 @@ class Engine(ForwardPass):
         self.place(rows, remappings, device or [*devices, self.device][0], shares_remappings=True)
 
     def load(self, rows: dict[int, Tensor], remappings: dict[int, Tensor], assigns: bool) -> None:
-        """Copy checked tensors in place, so that views and CUDA graphs go on with them."""
+        """Check the tensors, then copy them in place, so that views and CUDA graphs go on."""
+        for index, each in rows.items():
+            self.tables[index].check_rows(each)
+        for index, each in remappings.items():
+            self.tables[index].check_remapping(each)
+        has_meta = any(each.is_meta for each in (*rows.values(), *remappings.values()))
+        if has_meta and self.device.type != "meta":
+            refuse_checkpoint(["it has tensors on the meta device"], RuntimeError)
 
         def change() -> None:
             own, remapped = self.buffers()
             if assigns and self.device.type == "meta":
-                return self.adopt(
-                    [rows.get(*each) for each in enumerate(own)], remapped | remappings
-                )
+                own = [rows.get(index, each) for index, each in enumerate(own)]
+                return self.adopt(own, remapped | remappings)
             if any(len(new) != len(remapped.get(at, ())) for at, new in remappings.items()):
                 self.place(own, remapped | remappings, self.device)
                 own, remapped = self.buffers()
@@ -204,10 +174,6 @@ class Engine(ForwardPass):
                     remapped[index].copy_(new)
             synchronize(self.device)
 
-        if self.device.type != "meta" and any(
-            x.is_meta for x in [*rows.values(), *remappings.values()]
-        ):
-            refuse_checkpoint(["it has tensors on the meta device"], RuntimeError)
         with self.lock:
             finishing(change)
 
@@ -222,6 +188,7 @@ class Engine(ForwardPass):
         """Make the buffers views of flat tensors on `device`, without writing to those given."""
         tables, remappings, first = list(self.tables), dict(sorted(remappings.items())), 0
         for index, each in remappings.items():
+            tables[index].check_remapping(each)
             tables[index] = replace(tables[index], remapped_ids=len(each), first_remapping=first)
             first += len(each)
         layout = Layout(tables, self.options.feature_tables, device, TABLE_ALIGNMENT)
@@ -240,24 +207,15 @@ class Engine(ForwardPass):
             self.storage, self.device = storage, device
             self._operands, self._flat_remappings = operands, flat_remappings
             buffers_of(self.remapping).clear()
-            for index, (table, padded) in enumerate(zip(tables, self.padded_rows(), strict=True)):
-                own = buffers_of(submodules_of(self.weight)[table.name])
-                own[table.format.name] = padded[:, : table.format.row_bytes(table.dim)]
+            for index, table in enumerate(tables):
+                unpadded = storage.table(index)[:, : table.format.row_bytes(table.dim)]
+                buffers_of(submodules_of(self.weight)[table.name])[table.format.name] = unpadded
                 self.details[index]["rows"] = table.fields["rows"]
                 if flat_remappings is not None and table.remapped_ids:
                     view = flat_remappings.narrow(0, table.first_remapping, table.remapped_ids)
                     buffers_of(self.remapping)[table.name] = view
-            rows = self.buffers()[0]
-            self.ends.mark(
-                [
-                    flat
-                    for group, flat in zip(layout.groups, storage.flats, strict=True)
-                    if flat.device.type not in _SAVED_WHOLE
-                    and not rows[max(group.places)].is_contiguous()
-                ]
-            )
+            self.ends.mark(storage, self.buffers()[0])
             self.memory, self.may_have_changed = memory_of(*self.buffers()), False
-            Engine.by_memory[self.description, self.options.output_dtype, self.memory] = self
 
         with self.lock:
             finishing(switch)
@@ -266,11 +224,10 @@ class Engine(ForwardPass):
         self.refresh()
         layout, options = self.storage.layout, self.options
         faults, output = self.faults.record(self.device), DType.parse(options.output_dtype)
+        is_pooled = self.pooling != "none"
         kernels = [
             bind(
-                QuantizedLookup(
-                    self.tables[min(group.places)].format, output, self.pooling != "none"
-                ),
+                QuantizedLookup(self.tables[min(group.places)].format, output, is_pooled),
                 self.device,
                 weights=weights,
                 segments=segments,
@@ -290,7 +247,7 @@ class Engine(ForwardPass):
         faults.begin_call()  # once will do, since nothing asks which call a fault came from
         # The CPU kernel asks for huge pages itself, so the output needs no `allocator`.
         new_output = torch.empty(0, dtype=options.output_dtype, device=self.device).new_empty
-        self._bound.parts = layout, faults, new_output, kernels, {}
+        self._bound.parts = layout, faults, new_output, kernels
 
 
 def memory_of(rows: Sequence[Tensor], remappings: Mapping[int, Tensor]) -> tuple[object, ...]:

@@ -5,8 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from kernelgen.tables.storage import Storage
 from kernelgen.torch_compat.modules import Loading, StoringModule, buffers_of, watch_buffers
 from kernelgen.torch_compat.storage import with_own_storage
+
+_SAVED_WHOLE = ("cpu", "meta")  # the devices that need no `EndMarkers`
 
 
 class BufferHolder(StoringModule):
@@ -40,9 +43,11 @@ class EndMarkers(BufferHolder):
     contiguous buffer, and the buffer of a padded table is not contiguous.
     """
 
-    def mark(self, flats: Sequence[Tensor]) -> None:
+    def mark(self, storage: Storage, rows: Sequence[Tensor]) -> None:
         buffers_of(self).clear()
-        buffers_of(self).update({f"flat{at}": flat[-1:] for at, flat in enumerate(flats)})
+        for at, (group, flat) in enumerate(zip(storage.layout.groups, storage.flats, strict=True)):
+            if flat.device.type not in _SAVED_WHOLE and not rows[max(group.places)].is_contiguous():
+                buffers_of(self)[f"flat{at}"] = flat[-1:]
 
     def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         pass

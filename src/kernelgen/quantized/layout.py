@@ -46,27 +46,30 @@ class QuantizedTable(StoredTable):
     def has_strides_of(self, tensor: Tensor) -> bool:
         return tensor.stride() == (self.padded_bytes, 1)
 
+    @property
+    def key(self) -> str:
+        """In a checkpoint. It names the format, since the bytes of one could pass for another's."""
+        return f"weight.{self.name}.{self.format.name}"
 
-def check_rows(subject: str, table: QuantizedTable, rows: object) -> None:
-    shape = [table.rows, table.format.row_bytes(table.dim)]
-    if not isinstance(rows, Tensor):
-        raise RuntimeError(f"{subject} must be a tensor, got {type(rows).__name__}")
-    if (list(rows.shape), rows.dtype) != (shape, torch.uint8):
-        raise RuntimeError(
-            f"{subject} must be {shape} bytes, got {list(rows.shape)} of {rows.dtype}"
-        )
+    def check_rows(self, rows: object) -> None:
+        shape = [self.rows, self.format.row_bytes(self.dim)]
+        if not isinstance(rows, Tensor):
+            raise RuntimeError(f"{self.key} must be a tensor, got {type(rows).__name__}")
+        if (list(rows.shape), rows.dtype) != (shape, torch.uint8):
+            raise RuntimeError(
+                f"{self.key} must be {shape} bytes, got {list(rows.shape)} of {rows.dtype}"
+            )
 
-
-def check_remapping(name: str, rows: int, remapping: object) -> None:
-    subject = f"the remapping of {name!r}"
-    if not isinstance(remapping, Tensor) or remapping.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{subject} must be a tensor of int32 or int64")
-    if remapping.ndim != 1 or not len(remapping):
-        raise ValueError(f"{subject} must be 1-D and not empty, got {list(remapping.shape)}")
-    if not remapping.is_meta:
-        for row in map(int, remapping.aminmax()):
-            if not -1 <= row < rows:
-                raise ValueError(f"{subject} must hold -1 to {rows - 1}, got {row}")
+    def check_remapping(self, remapping: object) -> None:
+        subject = f"the remapping of {self.name!r}"
+        if not isinstance(remapping, Tensor) or remapping.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{subject} must be a tensor of int32 or int64")
+        if remapping.ndim != 1 or not len(remapping):
+            raise ValueError(f"{subject} must be 1-D and not empty, got {list(remapping.shape)}")
+        if not remapping.is_meta:
+            for row in map(int, remapping.aminmax()):
+                if not -1 <= row < self.rows:
+                    raise ValueError(f"{subject} must hold -1 to {self.rows - 1}, got {row}")
 
 
 def flat_of(group: Group, rows: Sequence[Tensor], device: torch.device, on_host: bool) -> Tensor:
@@ -81,10 +84,10 @@ def flat_of(group: Group, rows: Sequence[Tensor], device: torch.device, on_host:
         flat = torch.empty(group.weight_count, dtype=group.dtype, device="cpu", pin_memory=True)
     else:
         flat = allocate((group.weight_count,), group.dtype, device)
-    if real := [index for index in group.places if not rows[index].is_meta]:
-        flat.zero_()  # the padding, and any table that has no bytes yet
-    for index in real:
-        group.places[index].elements(flat)[:, : rows[index].shape[1]] = rows[index]
+    flat.zero_()  # the padding, and any table that has no bytes yet
+    for index, place in group.places.items():
+        if not rows[index].is_meta:
+            place.elements(flat)[:, : rows[index].shape[1]] = rows[index]
     return sliceable(flat)
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from kernelgen.genscript.row_formats import FORMATS, Minifloat, RowFormat, Scaled
 from kernelgen.quantized.engine import CHANGES, Engine, Options, memory_of
+from kernelgen.quantized.layout import QuantizedTable
 from kernelgen.runtime.operators import define_operator, schema_of
 from kernelgen.tables.forward import output_shape
-from kernelgen.tables.table import HostTable, Table
 from kernelgen.torch_compat.autograd import version_of
 from kernelgen.torch_compat.tracing import is_exporting
 
@@ -57,14 +57,14 @@ def quantized_embedding_bags(
     """It needs no module, so that an exported program can be shipped."""
     by_index = dict(zip(remapped_tables, remappings, strict=True))
     memory = memory_of(rows, by_index)
-    key = description, dtype, memory
-    if (engine := Engine.by_memory.get(key)) is not None:
-        engine.refresh()
-        if engine.memory == memory:
-            return engine.look_up(indices, offsets, sample_weights)
+    for reference in Engine.by_number.valuerefs():  # a copy, as threads may be making engines
+        if (engine := reference()) and (engine.description, engine.memory) == (description, memory):
+            engine.refresh()
+            if engine.memory == memory:
+                return engine.look_up(indices, offsets, sample_weights)
     # No module has these tensors. If they do not lie as the kernels need, the engine takes copies,
     # and takes them again after a write. A tensor of inference mode does not count its writes.
-    tensors = [*rows, *remappings]
+    key, tensors = (description, memory), [*rows, *remappings]
     versions = [object() if each.is_inference() else version_of(each) for each in tensors]
     engine, seen, _ = _programs.get(key, (None, None, None))
     if engine is None:
@@ -78,13 +78,12 @@ def quantized_embedding_bags(
 
 
 def _engine_from(description: str, dtype: torch.dtype) -> Engine:
-    options = json.loads(description)
-    tables, formats, padded_bytes = [], [], []
-    for fields in options.pop("tables"):
-        formats.append(_format_named(fields.pop("format")))
-        padded_bytes.append(fields.pop("padded_bytes"))
-        tables.append((HostTable if fields.pop("on_host") else Table)(**fields))
-    return Engine(tables, formats, padded_bytes, Options(**options | {"output_dtype": dtype}))
+    described, options = json.loads(description)
+    tables = [
+        QuantizedTable(**fields | {"dtype": torch.uint8, "format": _format_named(fields["format"])})
+        for fields in described
+    ]
+    return Engine(tables, Options(**options | {"output_dtype": dtype}))
 
 
 def _format_named(name: str) -> RowFormat:
