@@ -4,6 +4,7 @@ import copy
 import threading
 import weakref
 from multiprocessing.reduction import ForkingPickler
+from unittest import mock
 
 import pytest
 import torch
@@ -214,3 +215,16 @@ def test_tensors_of_inference_mode_can_be_assigned_and_then_loaded_over(hardware
         module.load_state_dict({k: x.clone() for k, x in first.state_dict().items()}, assign=True)
     module.load_state_dict(second.state_dict())
     assert torch.equal(module(*inputs), second(*inputs))
+
+
+def test_a_program_whose_rows_lie_apart_copies_them_once_for_each_write(inputs, hardware):
+    module = new(hardware, [Table(20, 13), Table(20, 8), Table(20, 8)])
+    program = torch.export.export(module, inputs).module()
+    for each in program.buffers():
+        each.data = each.clone()
+    program(*inputs)
+    program.load_state_dict(fill(module).state_dict())
+    program(*inputs)
+    with mock.patch.object(type(module.engine), "load") as load:
+        assert torch.equal(program(*inputs), module(*inputs))
+    load.assert_not_called()

@@ -174,3 +174,10 @@ def test_bad_options(options, message):
 def test_an_impossible_format_is_refused():
     with pytest.raises(Exception, match="exponent_bits must be from 1 to 7"):
         Minifloat(8, exponent_bits=8, exponent_bias=7)
+
+
+def test_what_is_added_to_a_module_moves_with_its_tables(served):
+    served.head, served.scale = torch.nn.Linear(4, 1), torch.nn.Buffer(torch.ones(4))
+    served.to("meta", torch.float16)
+    assert all(each.is_meta for each in served.state_dict().values())
+    assert served.head.weight.dtype == served.scale.dtype == torch.float16

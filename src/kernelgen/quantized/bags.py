@@ -155,6 +155,7 @@ class QuantizedEmbeddingBags(StoringModule):
 
     def convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
         """`convert` is shown an empty tensor, to learn where the tables go."""
+        super().convert_tensors(convert)  # what a subclass or a user has added
         with self.engine.lock:
             device = convert(torch.empty(0, dtype=torch.uint8, device=self.device)).device
             rows, remappings = self._buffers_now()

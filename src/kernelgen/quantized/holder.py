@@ -19,6 +19,9 @@ class BufferHolder(StoringModule):
         super().__init__()
         watch_buffers(self, on_change)
 
+    def convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """The quantized module moves all the buffers together."""
+
     def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, buffer in buffers_of(self).items():
             saved[prefix + name] = buffer if keep_vars else with_own_storage(buffer.contiguous())
