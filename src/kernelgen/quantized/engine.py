@@ -87,13 +87,13 @@ class Engine(ForwardPass):
                 self._bind_for_thread()
                 return self.look_up(indices, offsets, sample_weights)
         layout, faults, new_output, kernels = parts
-        id_count, bags = indices.numel(), offsets.numel() - 1
-        batch, rest = divmod(bags, len(self.widths))
-        if rest or not 0 < bags <= MAX_IDS or id_count > MAX_IDS:
+        id_count, bags, features = indices.numel(), offsets.numel() - 1, len(self.widths)
+        if bags % features or not 0 < bags <= MAX_IDS or id_count > MAX_IDS:
             self.plan(layout, id_count, offsets, None)  # refuses all but a valid empty batch
         indices, offsets = indices.contiguous(), offsets.contiguous()
         if sample_weights is not None:
             sample_weights = as_factors(sample_weights, id_count, layout.device)
+        batch = bags // features
         if self.pooling == "none":
             output: Tensor = new_output(id_count, self.widths[0])
         else:
