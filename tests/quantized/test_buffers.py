@@ -1,7 +1,10 @@
 """Each key of a checkpoint is a buffer, which libraries and tracers may replace."""
 
+import copy
 import threading
 import weakref
+from multiprocessing.reduction import ForkingPickler
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from kernelgen import HostTable, Table
-from kernelgen.quantized import Minifloat, QuantizedEmbeddingBags, Scaled, engine
+from kernelgen.quantized import Minifloat, QuantizedEmbeddingBags, Scaled, holder
 from tests.processes import ROOT, run_python
 from tests.quantized.oracle import assert_matches, fill, sample
 
@@ -55,7 +58,7 @@ def test_replaced_buffers_are_used_and_not_written_to(hardware, inputs, compiles
 def test_a_buffer_of_the_wrong_shape_is_refused(hardware, inputs):
     module = new(hardware, [Table(20, 8)] * 3)
     module.weight.table1.int8 = module.weights[1][:-1]
-    with pytest.raises(RuntimeError, match=r"'table1' must be \[20, 12\] bytes"):
+    with pytest.raises(RuntimeError, match=r"weight\.table1\.int8 must be \[20, 12\] bytes"):
         module(*inputs)
 
 
@@ -155,7 +158,7 @@ def test_padded_rows_are_exported_from_an_accelerator(
     hardware, inputs, strict, monkeypatch, tmp_path
 ):
     """On a CPU, `cpu()` is made to copy as it does from any other device."""
-    monkeypatch.setattr(engine, "_SAVED_WHOLE", ("meta",))
+    monkeypatch.setattr(holder, "_SAVED_WHOLE", ("meta",))
     module = new(hardware, [Table(20, 8)] * 3, row_alignment=16)
     program = torch.export.export(module, inputs, strict=strict)
     with monkeypatch.context() as patch:
@@ -176,3 +179,52 @@ def test_a_program_whose_buffers_lie_apart_still_runs(hardware, inputs):
     with pytest.raises(IndexError, match="out of range for table"):
         program(inputs[0] + 30, inputs[1]).cpu()
         program(*inputs).cpu()
+
+
+def test_an_assigned_remapping_outlives_the_sharing_of_its_source():
+    source, module = new("cpu"), QuantizedEmbeddingBags(TABLES, device="meta")
+    saved = {key: each.clone() for key, each in source.state_dict().items()}
+    inputs = sample([30, 20, 20], 4, source.device)
+    module.load_state_dict(saved, assign=True)
+    module(*inputs)
+    remapping = saved["remapping.type"].share_memory_()
+    assert module.remappings["type"].data_ptr() == remapping.data_ptr()
+    for each in remapping, source.remappings["type"]:
+        each.fill_(3)
+    assert torch.equal(module(*inputs), source(*inputs))
+
+
+@pytest.mark.parametrize(
+    "share", [ForkingPickler.dumps, lambda module: module.weights[0].share_memory_()]
+)
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy])
+def test_lookups_follow_rows_that_move_to_shared_memory(share, copier):
+    module = copier(new("cpu"))
+    inputs, saved = sample([30, 20, 20], 4, module.device), module.state_dict()
+    expected = copy.deepcopy(saved)
+    module(*inputs)
+    share(module)
+    assert_matches(fill(module), *inputs)
+    assert all(torch.equal(saved[key], expected[key]) for key in saved if "cpu" not in key)
+
+
+def test_tensors_of_inference_mode_can_be_assigned_and_then_loaded_over(hardware, inputs):
+    first, second = new(hardware), new(hardware)
+    module = QuantizedEmbeddingBags(TABLES, device="meta")
+    with torch.inference_mode():
+        module.load_state_dict({k: x.clone() for k, x in first.state_dict().items()}, assign=True)
+    module.load_state_dict(second.state_dict())
+    assert torch.equal(module(*inputs), second(*inputs))
+
+
+def test_a_program_whose_rows_lie_apart_copies_them_once_for_each_write(inputs, hardware):
+    module = new(hardware, [Table(20, 13), Table(20, 8), Table(20, 8)])
+    program = torch.export.export(module, inputs).module()
+    for each in program.buffers():
+        each.data = each.clone()
+    program(*inputs)
+    program.load_state_dict(fill(module).state_dict())
+    program(*inputs)
+    with mock.patch.object(type(module.engine), "load") as load:
+        assert torch.equal(program(*inputs), module(*inputs))
+    load.assert_not_called()
