@@ -45,15 +45,14 @@ def flatten(views: Sequence[Tensor], locations: Sequence[int], is_weights: bool)
     return Flat(dev, host, uvm, codes, torch.tensor(offsets, device="cpu"))
 
 
-def entries(name: str, flat: Flat, feature_tables: Sequence[int]) -> dict[str, Tensor]:
+def entries(name: str, flat: Flat, features: list[int]) -> dict[str, Tensor]:
     """A checkpoint lists placements and offsets by feature."""
-    features = list(feature_tables)
     by_feature = flat._replace(placements=flat.placements[features], offsets=flat.offsets[features])
     return {f"{name}_{part}": values for part, values in by_feature._asdict().items()}
 
 
 def tables_in(
-    saved: Mapping[str, Tensor], name: str, like: Sequence[Tensor], feature_tables: Sequence[int]
+    saved: Mapping[str, Tensor], name: str, like: Sequence[Tensor], features: list[int]
 ) -> list[Tensor]:
     """Each table's values, wherever the module that saved them kept it."""
     placements, offsets = (saved[f"{name}_{part}"].tolist() for part in ("placements", "offsets"))
@@ -62,22 +61,23 @@ def tables_in(
     if count != (wanted := sum(view.numel() for view in like)):
         refuse_checkpoint([f"{name} has {count:,} values, not {wanted:,}"], RuntimeError)
     tables = []
-    for view, feature in zip(like, _features_of_tables(feature_tables), strict=True):
+    for index, view in enumerate(like):
+        feature = features.index(index)  # all the features of a table have the same entries
         buffer = saved[keys[feature]].detach().flatten()
         tables.append(buffer.narrow(0, offsets[feature], view.numel()).view(view.shape))
     return tables
 
 
 def cached_rows(
-    saved: Mapping[str, Tensor], weights: Sequence[Tensor], feature_tables: Sequence[int]
+    saved: Mapping[str, Tensor], weights: Sequence[Tensor], features: list[int]
 ) -> list[tuple[Tensor, Tensor, Tensor]]:
     """Tables, ids and values: FBGEMM's cache has the newer rows, unless it was flushed."""
     if "lxu_cache_state" not in saved or not saved["lxu_cache_weights"].numel():
         return []
     keys, first_keys = saved["lxu_cache_state"].flatten(), saved["cache_hash_size_cumsum"].tolist()
     found = []
-    for table, feature in zip(weights, _features_of_tables(feature_tables), strict=True):
-        if (first := first_keys[feature]) >= 0:
+    for index, table in enumerate(weights):
+        if (first := first_keys[features.index(index)]) >= 0:
             is_own = (keys >= first) & (keys < first + len(table))
             rows = saved["lxu_cache_weights"][is_own].narrow(1, 0, table.shape[1])
             found.append((table, (keys[is_own] - first).to(table.device), rows.to(table)))
@@ -102,9 +102,3 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     if any(part.is_cpu for part in parts):
         parts = [part.cpu() for part in parts]
     return torch.cat([part.flatten() for part in parts])
-
-
-def _features_of_tables(feature_tables: Sequence[int]) -> list[int]:
-    """One feature for each table. All the features of a table have the same entries."""
-    features = {table: feature for feature, table in enumerate(feature_tables)}
-    return [features[table] for table in range(len(features))]

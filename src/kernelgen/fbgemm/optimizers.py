@@ -2,22 +2,21 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from kernelgen.fbgemm import options
-from kernelgen.fbgemm.base import float_type, unsupported
+from kernelgen.fbgemm.base import unsupported
 from kernelgen.fbgemm.enums import (
     CounterWeightDecayMode,
     EmbOptimType,
     LearningRateMode,
-    SparseType,
     StepMode,
     WeightDecayMode,
 )
 from kernelgen.genscript import optimizers as specs
 from kernelgen.optim import FusedOptimizer, from_spec
 
+_Choice = tuple[type[FusedOptimizer], dict[str, Any]]  # a class, and keywords for it
 _Variant = tuple[type, dict[str, Any]]  # a spec, and values for its fields
 
 _SPECS: dict[EmbOptimType, type] = {
@@ -42,50 +41,23 @@ class Default(float):
     """An argument that was left out, so that a user's own spec keeps its own default."""
 
 
-@dataclass(frozen=True)
-class OptimizerConfig:
-    """The training adapter's arguments that describe its optimizer."""
-
-    optimizer: EmbOptimType | type
-    numbers: Mapping[str, float]  # a spec's field of the same name takes one
-    max_gradient: float | None
-    weight_decay_mode: WeightDecayMode
-    state_dtypes: Mapping[str, SparseType]
-    counter_based_regularization: options.CounterBasedRegularizationDefinition | None
-    cowclip_regularization: options.CowClipDefinition | None
-    global_weight_decay: options.GlobalWeightDecayDefinition | None
-    emainplace: options.EmainplaceModeDefinition
-    ensemble: options.EnsembleModeDefinition
-    extra: options.UserEnabledConfigDefinition
-    fields: Mapping[str, Any]  # the keywords that are not FBGEMM's
+def own_optimizer(optimizer: Any, numbers: Mapping[str, float], mode: WeightDecayMode) -> _Choice:
+    """For a spec, or a class of `kernelgen.optim`. It gets only what the caller gave."""
+    fields: dict[str, Any] = {k: v for k, v in numbers.items() if type(v) is not Default}
+    if mode is not WeightDecayMode.NONE:
+        fields["weight_decay_mode"] = mode.name
+    return optimizer if issubclass(optimizer, FusedOptimizer) else from_spec(optimizer), fields
 
 
-def choose(given: OptimizerConfig) -> tuple[type[FusedOptimizer], dict[str, Any]]:
-    if isinstance(given.optimizer, type):
-        own: Any = given.optimizer
-        kind = own if issubclass(own, FusedOptimizer) else from_spec(own)
-        chosen: dict[str, Any] = {k: v for k, v in given.numbers.items() if type(v) is not Default}
-        if given.weight_decay_mode is not WeightDecayMode.NONE:
-            chosen["weight_decay_mode"] = given.weight_decay_mode.name
-    elif given.fields:
-        raise TypeError(f"got an unexpected keyword argument {next(iter(given.fields))!r}")
-    else:
-        kind, chosen = _built_in(given, given.optimizer)
-    if given.max_gradient is not None:
-        chosen["max_gradient"] = given.max_gradient
-    dtypes = given.state_dtypes.items()
-    chosen["state_dtypes"] = {name: float_type("optimizer_state_dtypes", t) for name, t in dtypes}
-    return kind, {**chosen, **given.fields}
-
-
-def _built_in(
-    given: OptimizerConfig, optimizer: EmbOptimType
-) -> tuple[type[FusedOptimizer], dict[str, Any]]:
+def built_in_optimizer(
+    optimizer: EmbOptimType, numbers: Mapping[str, float], mode: WeightDecayMode, **definitions: Any
+) -> _Choice:
+    """A field takes the number of its name. `definitions` are the arguments of `options` types."""
     if optimizer not in _SPECS:
         known = ", ".join(each.name for each in _SPECS)
         raise NotImplementedError(f"optimizer {optimizer.name} has no kernel; these do: {known}")
-    spec, own = _variant(given, optimizer)
-    kind, numbers, mode = from_spec(spec), given.numbers, given.weight_decay_mode
+    spec, own = _variant(_SPECS[optimizer], mode, definitions)
+    kind = from_spec(spec)
     taken = {each.name for each in kind.declared.hyper_parameters}
     if not numbers["max_norm"]:
         taken.discard("max_norm")
@@ -94,20 +66,20 @@ def _built_in(
     for unused in ("weight_decay", "max_norm"):
         if numbers[unused] and unused not in taken:
             message = f"as in FBGEMM, {optimizer.name} in mode {mode.name} ignores {unused}"
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=3)
     return kind, {key: float(value) for key, value in numbers.items() if key in taken} | own
 
 
-def _variant(given: OptimizerConfig, optimizer: EmbOptimType) -> _Variant:
-    """The fields that it returns are those that `given.numbers` does not have."""
-    spec, mode = _SPECS[optimizer], given.weight_decay_mode
-    unsupported(use_writeback_bwd_prehook=given.extra.use_writeback_bwd_prehook)
-    if given.extra.use_rowwise_bias_correction:
+def _variant(spec: type, mode: WeightDecayMode, definitions: Mapping[str, Any]) -> _Variant:
+    """The fields that it returns are those that no number stands for."""
+    extra = definitions["extra_optimizer_config"] or options.UserEnabledConfigDefinition()
+    unsupported(use_writeback_bwd_prehook=extra.use_writeback_bwd_prehook)
+    if extra.use_rowwise_bias_correction:
         if spec is not specs.Adam:
             raise ValueError("use_rowwise_bias_correction needs OptimType.ADAM")
         spec = specs.RowwiseBiasAdam
     for own_mode, argument, convert in _DECAY_VARIANTS:
-        definition = getattr(given, argument)
+        definition = definitions[argument]
         if mode is own_mode and definition and spec is specs.RowwiseAdagrad:
             return convert(definition)
         if mode is own_mode or (definition and own_mode is not WeightDecayMode.DECOUPLE_GLOBAL):
@@ -119,9 +91,9 @@ def _variant(given: OptimizerConfig, optimizer: EmbOptimType) -> _Variant:
         return spec, {}
     fields: dict[str, Any] = {"weight_decay_mode": mode.name}
     if spec is specs.EMARowwiseAdagrad:
-        fields |= vars(given.emainplace)
+        fields |= vars(definitions["emainplace_mode"] or options.EmainplaceModeDefinition())
     if spec is specs.EnsembleRowwiseAdagrad:
-        fields |= vars(given.ensemble)
+        fields |= vars(definitions["ensemble_mode"] or options.EnsembleModeDefinition())
         fields["reset_average"] = StepMode(fields.pop("step_mode")) is StepMode.NONE
     return spec, fields
 

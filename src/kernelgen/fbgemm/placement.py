@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
@@ -14,30 +13,24 @@ from kernelgen.tables.table import HostTable, Table
 _ROWS_PER_CACHE_SET = 32
 
 
-@dataclass(frozen=True)
-class TableConfig:
-    """The training adapter's arguments that describe its tables."""
-
-    embedding_specs: Sequence[tuple[int, int, EmbeddingLocation, ComputeDevice]]
-    table_names: Sequence[str] | None
-    weights_precision: SparseType
-    cache_precision: SparseType | None
-    cache_load_factor: float
-    cache_sets: int
-    enforce_hbm: bool
-
-
-def tables_from(given: TableConfig, device: torch.device) -> list[Table]:
-    specs = [(rows, dim, EmbeddingLocation(where)) for rows, dim, where, _ in given.embedding_specs]
-    dtype = float_type("weights_precision", given.weights_precision)
+def tables_from(
+    embedding_specs: Sequence[tuple[int, int, EmbeddingLocation, ComputeDevice]],
+    table_names: Sequence[str] | None,
+    device: torch.device,
+    precision: SparseType,
+    cache_precision: SparseType | None,
+    cache_load_factor: float,
+    cache_sets: int,
+    enforce_hbm: bool,
+) -> list[Table]:
+    specs = [(rows, dim, EmbeddingLocation(where)) for rows, dim, where, _ in embedding_specs]
+    dtype = float_type("weights_precision", precision)
     cached = sum(rows for rows, _, where in specs if where is EmbeddingLocation.MANAGED_CACHING)
-    cache_type = SparseType(given.cache_precision or given.weights_precision).as_dtype()
-    unsupported(cache_precision=cached and cache_type is not dtype)
-    share = given.cache_load_factor
-    if given.cache_sets > 0 and cached:
-        share = given.cache_sets * _ROWS_PER_CACHE_SET / cached
+    unsupported(cache_precision=cached and SparseType(cache_precision or precision) != precision)
+    is_by_sets = cache_sets > 0 and cached
+    share = cache_sets * _ROWS_PER_CACHE_SET / cached if is_by_sets else cache_load_factor
     # FBGEMM takes any label, such as "training", but a parameter cannot have every name.
-    labels = table_names_from(given.table_names, len(specs))
+    labels = table_names_from(table_names, len(specs))
     taken = reserved_names(labels)
     names = table_names_from([f"{n}_table" if n in taken else n for n in labels], len(specs))
     tables = []
@@ -45,7 +38,7 @@ def tables_from(given: TableConfig, device: torch.device) -> list[Table]:
         unsupported(EmbeddingLocation=location is EmbeddingLocation.MTIA)
         shape = (rows or 1, dim, name, dtype, PRUNED_ID)  # a shard may have no rows
         resident = EmbeddingLocation.HOST if device.type in ("cpu", "meta") else None
-        if location in (resident, EmbeddingLocation.DEVICE) or given.enforce_hbm:
+        if location in (resident, EmbeddingLocation.DEVICE) or enforce_hbm:
             tables.append(Table(*shape))
         else:
             is_cached = location is EmbeddingLocation.MANAGED_CACHING

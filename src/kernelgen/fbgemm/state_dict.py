@@ -12,7 +12,6 @@ from kernelgen.fbgemm.bags import FlatBags
 from kernelgen.fbgemm.views import Views
 from kernelgen.runtime.interrupts import finishing
 from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_shapes
-from kernelgen.tables.optimizer_state import Progress
 from kernelgen.torch_compat.storage import with_own_storage
 
 # These describe FBGEMM's own machinery, so a checkpoint may have them or not.
@@ -37,18 +36,20 @@ def feature_layout(shapes: Sequence[Sequence[int]], features: Sequence[int]) -> 
     }
 
 
-def entries(views: Views, features: Sequence[int], step: Tensor | None) -> dict[str, Tensor]:
+def entries(views: Views, step: Tensor | None) -> dict[str, Tensor]:
     """What FBGEMM saves, less the buffers of its cache. No two entries share a storage."""
     device = views.bags.device
     skipped = 0 if device.type == "meta" else views.bags.skipped_ids
-    saved = _description(views, features) | {
+    rows = [views.specs[index][0] for index in views.features]
+    saved = feature_layout(views.specs, views.features) | {
+        "rows_per_table": torch.tensor(rows, device="cpu"),
         "placeholder_autograd_tensor": torch.zeros(0),
         "bounds_check_warning": torch.tensor([skipped], device=device),
         "table_wise_cache_miss": torch.zeros(0, dtype=torch.int64),
         "lxu_cache_weights": torch.zeros(0, 0),
     }
     for name in ("weights", *views.row_states()):
-        saved |= flat_buffers.entries(name, views.flat(name), features)
+        saved |= flat_buffers.entries(name, views.flat(name), views.features)
     if step is not None:
         saved["iter"] = step
     saved |= {name: values.clone() for name, values in views.table_states().items()}
@@ -61,69 +62,44 @@ def entries(views: Views, features: Sequence[int], step: Tensor | None) -> dict[
     return saved
 
 
-def checked_load(
-    views: Views, features: Sequence[int], saved: Mapping[str, Any]
-) -> Callable[[], None]:
-    """Raises unless the checkpoint fits. Nothing changes until the result is called."""
-    weights = views.weights()
-    targets = {"weights": weights} | views.row_states()
-    _check(views, features, saved, list(targets))
-    sources = {
-        name: flat_buffers.tables_in(saved, name, tables, features)
-        for name, tables in targets.items()
-        if all(f"{name}_{part}" in saved for part in flat_buffers.PARTS)
-    }
-    cached = flat_buffers.cached_rows(saved, weights, features)
-    progress = _progress(views, saved, sources.get("prev_iter", ()))
-
-    def load() -> None:
-        for name, tables in sources.items():
-            for target, source in zip(targets[name], tables, strict=True):
-                target.copy_(source)
-        for table, rows, values in cached:
-            table[rows] = values
-        if views.fused is not None:
-            views.fused.updater.state.resume(dict(enumerate(progress)))
-
-    return lambda: finishing(load)
-
-
-def _description(views: Views, features: Sequence[int]) -> dict[str, Tensor]:
-    rows = torch.tensor([views.specs[index][0] for index in features], device="cpu")
-    return feature_layout(views.specs, features) | {"rows_per_table": rows}
-
-
-def _check(
-    views: Views, features: Sequence[int], saved: Mapping[str, Any], names: Sequence[str]
-) -> None:
+def check_entries(own: Mapping[str, Tensor], saved: Mapping[str, Any]) -> None:
+    """The size of a flat buffer depends on the placements, so `checked_load` checks that."""
     others = [key for key, value in saved.items() if not isinstance(value, Tensor)]
     refuse_checkpoint([f"{key} is not a tensor" for key in others], RuntimeError)
     problems = [
-        f"{key} is {saved[key].tolist()}, but here it is {own.tolist()}"
-        for key, own in _description(views, features).items()
-        if key in saved.keys() - OPTIONAL_KEYS and saved[key].tolist() != own.tolist()
+        f"{key} is {saved[key].tolist()}, but here it is {own[key].tolist()}"
+        for key in ("D_offsets", "rows_per_table")
+        if key in saved and saved[key].tolist() != own[key].tolist()
     ]
-    sizes = {"iter": 1, "max_counter": 1} | dict.fromkeys(views.table_states(), len(views.specs))
-    sizes |= {f"{n}_{part}": len(features) for n in names for part in ("placements", "offsets")}
-    problems += wrong_shapes({key: (size,) for key, size in sizes.items()}, saved)
+    fixed = [k for k in own if k not in OPTIONAL_KEYS and not k.endswith(("_dev", "_host", "_uvm"))]
+    problems += wrong_shapes({key: own[key].shape for key in fixed}, saved)
     refuse_checkpoint(problems, RuntimeError)
 
 
-def _progress(
-    views: Views, saved: Mapping[str, Tensor], last_updates: Sequence[Tensor]
-) -> list[Progress]:
-    """Each table's present progress, overridden by what the checkpoint says of it."""
-    if views.fused is None:
-        return []
-    states = {name: saved[name].tolist() for name in views.table_states() if name in saved}
-    if views.has_counters and "max_counter" in saved:
-        states["largest_counter"] = [float(saved["max_counter"]) - 1] * len(views.specs)
+def checked_load(views: Views, saved: Mapping[str, Tensor]) -> Callable[[], None]:
+    """Raises unless the flat buffers fit. Nothing changes until the result is called."""
+    targets = {"weights": views.weights()} | views.row_states()
+    sources = {
+        name: flat_buffers.tables_in(saved, name, tables, views.features)
+        for name, tables in targets.items()
+        if all(f"{name}_{part}" in saved for part in flat_buffers.PARTS)
+    }
+    copies = [pair for name in sources for pair in zip(targets[name], sources[name], strict=True)]
+    if "max_counter" in saved:
+        saved = {**saved, "largest_counter": saved["max_counter"].double() - 1}
+    copies += [(own, saved[name]) for name, own in views.table_states().items() if name in saved]
     # FBGEMM does not always save the count that `prev_iter` depends on.
-    steps = [saved["iter"]] if "iter" in saved else [t.max() for t in last_updates if len(t)]
-    tables = [each.copy() for each in views.fused.updater.state.progress()]
-    step = max(map(int, steps), default=None)
-    for index, progress in enumerate(tables):
-        progress["states"] = progress["states"] | {name: own[index] for name, own in states.items()}
-        if step is not None:
-            progress["step"], progress["swept"] = step, 0
-    return tables
+    counts = [saved["iter"]] if "iter" in saved else sources.get("prev_iter", [])
+    step = max((int(each.max()) for each in counts if len(each)), default=None)
+    cached = flat_buffers.cached_rows(saved, targets["weights"], views.features)
+
+    def load() -> None:
+        for target, source in copies:
+            target.copy_(source.detach())
+        for table, rows, values in cached:
+            table[rows] = values
+        if step is not None and views.fused is not None:
+            views.fused.updater.state.clock[0] = step
+            views.fused.updater.state.swept.zero_()
+
+    return lambda: finishing(load)

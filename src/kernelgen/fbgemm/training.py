@@ -1,6 +1,6 @@
 """FBGEMM's training module, as an `EmbeddingBags` whose fused optimizer updates in backward."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,9 +22,14 @@ from kernelgen.fbgemm.enums import (
     SparseType,
     WeightDecayMode,
 )
-from kernelgen.fbgemm.optimizers import SPECS_SAVED_WITHOUT_STEP, Default, OptimizerConfig, choose
-from kernelgen.fbgemm.placement import TableConfig, tables_from
-from kernelgen.fbgemm.state_dict import OPTIONAL_KEYS, checked_load, entries
+from kernelgen.fbgemm.optimizers import (
+    SPECS_SAVED_WITHOUT_STEP,
+    Default,
+    built_in_optimizer,
+    own_optimizer,
+)
+from kernelgen.fbgemm.placement import tables_from
+from kernelgen.fbgemm.state_dict import OPTIONAL_KEYS, check_entries, checked_load, entries
 from kernelgen.fbgemm.views import STATE_ORDER, DoesNotHavePrefix, Views
 from kernelgen.genscript.optimizers import Adam, CounterDecay
 from kernelgen.optim import FusedOptimizer
@@ -45,6 +50,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
     """
 
     fused: FusedOptimizer | None  # None under OptimType.NONE
+    _tables = staticmethod(tables_from)  # a subclass may bring tables of another kind
 
     def __init__(
         self,
@@ -128,10 +134,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
             )
         device = device_from(device, ComputeDevice.CPU in computers)
         cache = cache_precision, cache_load_factor, cache_sets
-        placement = TableConfig(
-            embedding_specs, table_names, weights_precision, *cache, enforce_hbm
+        tables = self._tables(
+            embedding_specs, table_names, device, self.weights_precision, *cache, enforce_hbm
         )
-        tables, has_optimizer = self._tables(placement, device), self.optimizer != EmbOptimType.NONE
+        has_optimizer = self.optimizer != EmbOptimType.NONE
         if not has_optimizer:
             unsupported(gradient_clipping=gradient_clipping)
             if fields or any(isinstance(table, HostTable) for table in tables):
@@ -150,21 +156,31 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
             numbers = {"lr": learning_rate, "eps": eps, "momentum": momentum, "eta": eta}
             numbers |= {"beta1": beta1, "beta2": beta2, "weight_decay": weight_decay}
             numbers |= {"max_norm": max_norm, "ar_alpha": ar_alpha, "ema_beta": ema_beta}
-            config = OptimizerConfig(
-                optimizer=self.optimizer,
-                numbers=numbers | {"min_shrinkage": min_shrinkage},
-                max_gradient=self._max_gradient,
-                weight_decay_mode=WeightDecayMode(weight_decay_mode),
-                state_dtypes=optimizer_state_dtypes or {},
-                counter_based_regularization=counter_based_regularization,
-                cowclip_regularization=cowclip_regularization,
-                global_weight_decay=global_weight_decay,
-                emainplace=emainplace_mode or options.EmainplaceModeDefinition(),
-                ensemble=ensemble_mode or options.EnsembleModeDefinition(),
-                extra=extra_optimizer_config or options.UserEnabledConfigDefinition(),
-                fields=fields,
-            )
-            kind, settings = choose(config)
+            numbers |= {"min_shrinkage": min_shrinkage}
+            mode = WeightDecayMode(weight_decay_mode)
+            if isinstance(self.optimizer, type):
+                kind, settings = own_optimizer(self.optimizer, numbers, mode)
+            elif fields:
+                raise TypeError(f"got an unexpected keyword argument {next(iter(fields))!r}")
+            else:
+                kind, settings = built_in_optimizer(
+                    self.optimizer,
+                    numbers,
+                    mode,
+                    counter_based_regularization=counter_based_regularization,
+                    cowclip_regularization=cowclip_regularization,
+                    global_weight_decay=global_weight_decay,
+                    emainplace_mode=emainplace_mode,
+                    ensemble_mode=ensemble_mode,
+                    extra_optimizer_config=extra_optimizer_config,
+                )
+            if gradient_clipping:
+                settings["max_gradient"] = max_gradient
+            dtypes = (optimizer_state_dtypes or {}).items()
+            settings["state_dtypes"] = {
+                name: float_type("optimizer_state_dtypes", each) for name, each in dtypes
+            }
+            settings |= fields
             settings.setdefault("seed", torch.initial_seed())  # FBGEMM draws nothing here
             self.fused = kind(
                 self.bags, in_backward=True, stochastic_rounding=stochastic_rounding, **settings
@@ -342,8 +358,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         if self.fused is not None:
             self.bags.flush()
 
-    def reset_cache_states(self) -> None:
-        self.flush()
+    reset_cache_states = flush
 
     def get_table_wise_cache_miss(self) -> Tensor:
         """For each feature, the misses of its table."""
@@ -388,16 +403,17 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
 
     @uninterrupted
     def load_tensors(self, loading: Loading) -> None:
-        prefix, own = loading.prefix, self._entries().keys() | OPTIONAL_KEYS
-        saved = {k: loading.saved.pop(prefix + k) for k in own if prefix + k in loading.saved}
-        loading.missing += sorted(prefix + key for key in own - OPTIONAL_KEYS - saved.keys())
+        prefix, own = loading.prefix, self._entries()
+        keys = [key for key in own.keys() | OPTIONAL_KEYS if prefix + key in loading.saved]
+        saved = {key: loading.saved.pop(prefix + key) for key in keys}
+        loading.missing += sorted(prefix + key for key in own.keys() - OPTIONAL_KEYS - set(keys))
         self.bags.check()
+        check_entries(own, saved)
         with self.bags.engine.lock:
-            load = checked_load(self._views, self.feature_table_map, saved)
             if loading.assigns and self.current_device.type == "meta":
+                checked_load(self._views, saved)  # so that a refusal leaves it on that device
                 self.to_empty(device=saved["weights_dev"].device)
-                load = checked_load(self._views, self.feature_table_map, saved)
-            load()
+            checked_load(self._views, saved)()
         loading.load_rest()
         # torch goes on to load `self.bags`. Given its own parameters, that copies nothing.
         self.bags.state_dict(destination=loading.saved, prefix=f"{prefix}bags.", keep_vars=True)
@@ -413,16 +429,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
 
     @property
     def _views(self) -> Views:
-        return Views(self.bags, self.fused, self.embedding_specs)
+        return Views(self.bags, self.fused, self.embedding_specs, self.feature_table_map)
 
     def _entries(self) -> dict[str, Tensor]:
-        return entries(self._views, self.feature_table_map, self.iter if self._saves_iter else None)
+        return entries(self._views, self.iter if self._saves_iter else None)
 
     def _require_optimizer(self) -> FusedOptimizer:
         if self.fused is None:
             raise NotImplementedError("OptimType.NONE has no optimizer state or settings")
         return self.fused
-
-    def _tables(self, config: TableConfig, device: torch.device) -> Sequence[Any]:
-        """A subclass may bring tables of another kind."""
-        return tables_from(config, device)

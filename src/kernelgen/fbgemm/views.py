@@ -27,6 +27,7 @@ class Views:
     bags: FlatBags | PackedBags
     fused: FusedOptimizer | None
     specs: Sequence[Any]  # FBGEMM's rows, dim, location and device of each table
+    features: list[int]  # the table of each
 
     @property
     def has_counters(self) -> bool:

@@ -13,7 +13,6 @@ from torch import Tensor
 from torchrec.optim.fused import FusedOptimizer, FusedOptimizerModule
 
 from kernelgen.fbgemm.batches import features_of_ids
-from kernelgen.fbgemm.placement import TableConfig
 from kernelgen.runtime.interrupts import finishing
 from kernelgen.tables.checkpoint import refuse_checkpoint
 from kernelgen.tables.optimizer_state import Progress
@@ -66,7 +65,7 @@ class VirtualTables(FusedTables):
         firsts = [shards[index].first for index in self.feature_table_map]
         self._first_ids = torch.tensor(firsts, device=self.current_device) if any(firsts) else None
 
-    def _tables(self, config: TableConfig, device: torch.device) -> list[Any]:
+    def _tables(self, *arguments: object) -> list[Any]:
         return [shard.placed_table() for shard in self.shards]
 
     def _global_ids(self, indices: Tensor, offsets: Tensor, options: Mapping[str, Any]) -> Tensor:
