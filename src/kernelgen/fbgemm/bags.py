@@ -13,6 +13,7 @@ from kernelgen.embedding.engine import Engine
 from kernelgen.fbgemm.base import PRUNED_ID
 from kernelgen.runtime.memory import allocate
 from kernelgen.tables.forward import check_tensors
+from kernelgen.tables.layout import Layout, StoredTable
 from kernelgen.tables.options import AnyTable, checked_features
 from kernelgen.tables.storage import Storage
 from kernelgen.tables.store import TableStore
@@ -65,14 +66,9 @@ class FlatStore(TableStore):
     def place(
         self, tables: Sequence[AnyTable], device: torch.device, cached: Mapping[int, Tensor]
     ) -> None:
-        layout, parameters = self._layout(tables, device), parameters_of(self.holder)
-        count = layout.groups[0].weight_count
-        if "weights" not in parameters:
-            parameters["weights"] = nn.Parameter(
-                allocate((count,), tables[0].dtype, device).zero_()
-            )
-        self.storage = Storage(layout, [parameters["weights"].detach().view(count)])
-        self.tables, self._address = tuple(tables), parameters["weights"].data_ptr()
+        layout, (weights,) = self._layout(tables, device), self.parameters()
+        self.storage = Storage(layout, [weights.detach().view(layout.groups[0].weight_count)])
+        self.tables, self._address = tuple(tables), weights.data_ptr()
 
 
 class FlatBags(nn.Module):
@@ -101,9 +97,12 @@ class FlatBags(nn.Module):
         self.feature_table_map = list(checked_features(feature_tables, tables, pooling))
         self._pooling, self._bad_ids = pooling, bad_ids
         self._output_dtype, self._sparse = output_dtype, sparse
-        self._start_engine(parameters_of(self), device)
-        if sparse:
-            self.weights: nn.Parameter = nn.Parameter(self.weights.data.view(-1, tables[0].dim))
+        # A layout checks the limits, before anything large is allocated.
+        layout = Layout(tuple(map(StoredTable.of, tables)), self.feature_table_map, device, 1)
+        with torch.inference_mode(False):
+            flat = allocate((layout.groups[0].weight_count,), tables[0].dtype, device).zero_()
+            self.weights = nn.Parameter(flat.view(-1, tables[0].dim) if sparse else flat)
+        self._start_engine(parameters_of(self))
 
     def forward(
         self,
@@ -117,9 +116,9 @@ class FlatBags(nn.Module):
         if "weights" not in (parameters := parameters_of(self)):
             # A parametrization or a wrapper such as FSDP has put a tensor of its own in its place.
             self.check()
-            self._start_engine({"weights": self.weights}, self.device)
+            self._start_engine({"weights": self.weights})
         elif parameters_of(self.engine.store.holder) is not parameters:
-            self._start_engine(parameters, self.device)
+            self._start_engine(parameters)
         return (torch_ops.forward if is_tracing() else Engine.forward)(
             self.engine,
             indices,
@@ -148,11 +147,10 @@ class FlatBags(nn.Module):
         places = self.engine.store.storage.layout.groups[0].places.values()
         return [place.elements(self.weights.detach().view(-1)) for place in places]
 
-    def _start_engine(self, parameters: dict[str, Any], device: torch.device) -> None:
+    def _start_engine(self, parameters: dict[str, Any]) -> None:
         """The holder is not this module, since in a cycle the tables would outlive their user."""
         store = FlatStore(holder_of(parameters), self.tables, self.feature_table_map, 1)
-        if "weights" in parameters:
-            store.tables, device = store.where_parameters_are()
+        store.tables, device = store.where_parameters_are()
         self.engine = Engine(store, self._pooling, self._bad_ids, device)
         self.engine.allows_stale_rows = True
 
@@ -168,4 +166,4 @@ class FlatBags(nn.Module):
             del self._settings, self._gradients
             self._bad_ids, self._sparse = "skip" if skips else "raise", self.weights.ndim == 2
             self.tables = tuple(replace(table, padding_id=PRUNED_ID) for table in self.tables)
-        self._start_engine(parameters_of(self), self.device)
+        self._start_engine(parameters_of(self))

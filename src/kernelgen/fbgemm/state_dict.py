@@ -36,15 +36,13 @@ def feature_layout(shapes: Sequence[Sequence[int]], features: Sequence[int]) -> 
     }
 
 
-def entries(views: Views, step: Tensor | None) -> dict[str, Tensor]:
+def entries(views: Views, skipped_ids: Tensor, step: Tensor | None) -> dict[str, Tensor]:
     """What FBGEMM saves, less the buffers of its cache. No two entries share a storage."""
-    device = views.bags.device
-    skipped = 0 if device.type == "meta" else views.bags.skipped_ids
     rows = [views.specs[index][0] for index in views.features]
     saved = feature_layout(views.specs, views.features) | {
         "rows_per_table": torch.tensor(rows, device="cpu"),
         "placeholder_autograd_tensor": torch.zeros(0),
-        "bounds_check_warning": torch.tensor([skipped], device=device),
+        "bounds_check_warning": skipped_ids,
         "table_wise_cache_miss": torch.zeros(0, dtype=torch.int64),
         "lxu_cache_weights": torch.zeros(0, 0),
     }

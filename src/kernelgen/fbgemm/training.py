@@ -335,10 +335,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         weights, states = self.split_embedding_weights(), self.split_optimizer_states()
         ends = pruned_indices_offsets.tolist()
         for feature, part in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True):
-            index, rows = (
-                self.feature_table_map[feature],
-                pruned_indices[ends[part] : ends[part + 1]],
-            )
+            index = self.feature_table_map[feature]
+            rows = pruned_indices[ends[part] : ends[part + 1]]
             for values in (weights[index], *(states[index] if states else ())):
                 values.index_fill_(0, rows.to(values.device, torch.int64), 0)
 
@@ -432,7 +430,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         return Views(self.bags, self.fused, self.embedding_specs, self.feature_table_map)
 
     def _entries(self) -> dict[str, Tensor]:
-        return entries(self._views, self.iter if self._saves_iter else None)
+        step = self.iter if self._saves_iter else None
+        return entries(self._views, self.bounds_check_warning, step)
 
     def _require_optimizer(self) -> FusedOptimizer:
         if self.fused is None:

@@ -60,11 +60,9 @@ def _parameters_by_table(kernel: Any) -> Iterator[tuple[str, Any]]:
         yield name, parameter
 
 
-def _kernel(name: str, is_fused: bool) -> type:
+def fused_kernel(name: str) -> type:
+    """A subclass of TorchRec's kernel of that name, which runs our module."""
     base = find(f"batched_embedding_kernel:{name}")
-    if not is_fused:
-        constructor = rebound(base.__init__, DenseTableBatchedEmbeddingBagsCodegen=DenseTables)
-        return type(name, (base,), {"__init__": constructor})
     find(f"batched_embedding_kernel:{name}.named_parameters_by_table")
     constructor = rebound(
         base.__init__,
@@ -75,7 +73,7 @@ def _kernel(name: str, is_fused: bool) -> type:
     return type(name, (base,), members)
 
 
-BatchedFusedEmbeddingBag = _kernel("BatchedFusedEmbeddingBag", is_fused=True)
-BatchedFusedEmbedding = _kernel("BatchedFusedEmbedding", is_fused=True)
-BatchedDenseEmbeddingBag = _kernel("BatchedDenseEmbeddingBag", is_fused=False)
-BatchedDenseEmbedding = _kernel("BatchedDenseEmbedding", is_fused=False)
+def dense_kernel(name: str) -> type:
+    base = find(f"batched_embedding_kernel:{name}")
+    constructor = rebound(base.__init__, DenseTableBatchedEmbeddingBagsCodegen=DenseTables)
+    return type(name, (base,), {"__init__": constructor})

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel as Kernel
 
-from kernelgen.torchrec import kernels
+from kernelgen.torchrec.kernels import dense_kernel, fused_kernel
 from kernelgen.torchrec.rebind import find, rebound
 from kernelgen.torchrec.virtual import Shard, VirtualEmbedding, VirtualEmbeddingBag
 
@@ -13,13 +13,13 @@ _POOLED = find("embedding_lookup:GroupedPooledEmbeddingsLookup")
 _UNPOOLED = find("embedding_lookup:GroupedEmbeddingsLookup")
 _create_pooled = rebound(
     find("embedding_lookup:GroupedPooledEmbeddingsLookup._create_embedding_kernel"),
-    BatchedFusedEmbeddingBag=kernels.BatchedFusedEmbeddingBag,
-    BatchedDenseEmbeddingBag=kernels.BatchedDenseEmbeddingBag,
+    BatchedFusedEmbeddingBag=fused_kernel("BatchedFusedEmbeddingBag"),
+    BatchedDenseEmbeddingBag=dense_kernel("BatchedDenseEmbeddingBag"),
 )
 _create_unpooled = rebound(
     find("embedding_lookup:GroupedEmbeddingsLookup._create_embedding_kernel"),
-    BatchedFusedEmbedding=kernels.BatchedFusedEmbedding,
-    BatchedDenseEmbedding=kernels.BatchedDenseEmbedding,
+    BatchedFusedEmbedding=fused_kernel("BatchedFusedEmbedding"),
+    BatchedDenseEmbedding=dense_kernel("BatchedDenseEmbedding"),
 )
 
 
