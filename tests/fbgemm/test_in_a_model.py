@@ -158,6 +158,15 @@ def test_a_refused_checkpoint_changes_nothing(change):
     torch.testing.assert_close(module.state_dict(), twin.state_dict())
 
 
+@pytest.mark.parametrize("optimizer", [OptimType.ADAM, OptimType.NONE])
+def test_keys_of_the_inner_module_are_unexpected(optimizer):
+    module = split(shapes=[(9, 4), (30, 4)], optimizer=optimizer)
+    model, before = nn.Sequential(module), copy.deepcopy(module.state_dict())
+    inner = {key: 0 * each for key, each in module.bags.state_dict(prefix="0.bags.").items()}
+    assert model.load_state_dict(model.state_dict() | inner, strict=False) == ([], list(inner))
+    torch.testing.assert_close(module.state_dict(), before)
+
+
 def dense():
     return fbgemm.DenseTableBatchedEmbeddingBagsCodegen(SHAPES, use_cpu=True)
 

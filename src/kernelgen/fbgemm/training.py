@@ -414,7 +414,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
             checked_load(self._views, saved)()
         loading.load_rest()
         # torch goes on to load `self.bags`. Given its own parameters, that copies nothing.
-        self.bags.state_dict(destination=loading.saved, prefix=f"{prefix}bags.", keep_vars=True)
+        inner = self.bags.state_dict(prefix=f"{prefix}bags.", keep_vars=True)
+        loading.unexpected += [key for key in inner if key in loading.saved]
+        loading.saved.update(inner)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
