@@ -15,7 +15,6 @@ _BUFFERS = {
     EmbeddingLocation.MANAGED: "uvm",
     EmbeddingLocation.MANAGED_CACHING: "uvm",
 }
-PARTS = ("dev", "host", "uvm", "placements", "offsets")
 
 
 class Flat(NamedTuple):

@@ -80,7 +80,7 @@ def checked_load(views: Views, saved: Mapping[str, Tensor]) -> Callable[[], None
     sources = {
         name: flat_buffers.tables_in(saved, name, tables, views.features)
         for name, tables in targets.items()
-        if all(f"{name}_{part}" in saved for part in flat_buffers.PARTS)
+        if all(f"{name}_{part}" in saved for part in flat_buffers.Flat._fields)
     }
     copies = [pair for name in sources for pair in zip(targets[name], sources[name], strict=True)]
     if "max_counter" in saved:

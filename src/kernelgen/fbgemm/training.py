@@ -274,7 +274,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
     def __getattr__(self, name: str) -> Any:
         """Serves `weights_dev`, `momentum1_host`, `weights_physical_offsets` and their kin."""
         prefix, _, part = name.replace("_physical_", "_").rpartition("_")
-        if part not in flat_buffers.PARTS or prefix not in ("weights", *STATE_ORDER):
+        if part not in flat_buffers.Flat._fields or prefix not in ("weights", *STATE_ORDER):
             return super().__getattr__(name)
         if name == "weights_dev" and self.fused is None:
             return self.bags.weights

@@ -171,11 +171,11 @@ class _Sharder:
         }
         shard = rebound(super().shard.__func__, **ours)  # type: ignore[misc]
         sharded = shard(self, module, plan, env, *arguments, **keywords)
-        if not all(isinstance(each, FusedTables | DenseTables) for each in local_modules(sharded)):
-            raise UnsupportedTorchRec("it built kernels of its own, past our hooks")
         for each in local_modules(sharded):
             if isinstance(each, FusedTables):
                 each.scaler = self._scaler
+            elif not isinstance(each, DenseTables):
+                raise UnsupportedTorchRec("it built kernels of its own, past our hooks")
         group = getattr(env, "global_pg", env.process_group)
         if self._scaler is not None and group is not None and group.size() > 1:
             for lookup in sharded._lookups:
