@@ -48,7 +48,7 @@ ALLOWED_SKIPS = {
     "virtual has no kernels for the ascend backend",
     "it has one kernel for every size",
     "a virtual table whose load fails is marked as torn",
-    "its slabs have one width",
+    "its stripes have one width",
     "its tiles have one size",
     "only the GPU kernels deal out their bags by the offsets",
     "FBGEMM has this optimizer on a GPU only",
