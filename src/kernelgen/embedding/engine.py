@@ -50,7 +50,8 @@ class Engine:
         # A compiled graph takes this as an input, so that modules of one shape share the graph.
         self.handle = dynamic_int(next(_handles))
         Engine.by_handle[int(self.handle)] = self
-        self.widths = [store.tables[index].dim for index in store.feature_tables]
+        # A compiled call checks a tuple in one comparison, and a list item by item.
+        self.widths = tuple(store.tables[index].dim for index in store.feature_tables)
         # What an exported program cannot read off the tables' tensors.
         self.description = json.dumps(
             {

@@ -126,7 +126,7 @@ def look_up(
         return [output]
     numbers = array("q", (saved.faults.address, saved.call, saved.version))
     tensors = (getattr(saved, name) for name in parts.split())
-    return [output, torch.frombuffer(numbers, dtype=torch.int64).clone(), *tensors]
+    return [output, torch.frombuffer(numbers, dtype=torch.int64), *tensors]
 
 
 def _unpack(engine: Engine, saved: list[Tensor], parts: str) -> SavedLookup:
