@@ -3,7 +3,6 @@
 import json
 import re
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from kernelgen.genscript.row_formats import FORMATS, Minifloat, RowFormat, Scaled
 from kernelgen.quantized.engine import CHANGES, Engine, Options, memory_of
 from kernelgen.quantized.layout import QuantizedTable
-from kernelgen.runtime.operators import define_operator, schema_of
+from kernelgen.runtime.operators import operator
 from kernelgen.tables.forward import output_shape
 from kernelgen.torch_compat.autograd import version_of
 from kernelgen.torch_compat.tracing import is_exporting
@@ -25,12 +24,17 @@ def forward(engine: Engine, indices: Tensor, offsets: Tensor, weights: Tensor | 
     batch = indices, offsets, None if weights is None else weights.detach()
     dtype = engine.options.output_dtype
     if torch.compiler.is_dynamo_compiling() and not is_exporting():
-        return _by_handle(*batch, engine.handle, shape, dtype)
+        return quantized_look_up(*batch, engine.handle, shape, dtype)
     rows, remappings = engine.buffers()
     tables = rows, list(remappings.values()), list(remappings)
-    return _by_buffers(*batch, *tables, engine.description, shape, dtype)
+    return quantized_embedding_bags(*batch, *tables, engine.description, shape, dtype)
 
 
+def _fake(indices: Tensor, shape: list[int], dtype: torch.dtype, **_: object) -> Tensor:
+    return indices.new_empty(shape, dtype=dtype)
+
+
+@operator("quantized_look_up", _fake)
 def quantized_look_up(
     indices: Tensor,
     offsets: Tensor,
@@ -43,6 +47,7 @@ def quantized_look_up(
     return Engine.by_number[handle // CHANGES].look_up(indices, offsets, sample_weights)
 
 
+@operator("quantized_embedding_bags", _fake)
 def quantized_embedding_bags(
     indices: Tensor,
     offsets: Tensor,
@@ -89,16 +94,3 @@ def _engine_from(description: str, dtype: torch.dtype) -> Engine:
 def _format_named(name: str) -> RowFormat:
     numbers = map(int, re.findall(r"\d+", name))
     return FORMATS.get(name) or (Scaled if name.startswith("int") else Minifloat)(*numbers)
-
-
-def _fake(indices: Tensor, *arguments: Any) -> Tensor:
-    *_, shape, dtype = arguments
-    return indices.new_empty(shape, dtype=dtype)
-
-
-_by_handle = define_operator(
-    "quantized_look_up", schema_of(quantized_look_up), quantized_look_up, _fake
-)
-_by_buffers = define_operator(
-    "quantized_embedding_bags", schema_of(quantized_embedding_bags), quantized_embedding_bags, _fake
-)
