@@ -88,13 +88,17 @@ class Batch:
         return arguments
 
 
+def check_step_size(ids: int, outputs: int) -> None:
+    if ids > MAX_IDS or outputs > MAX_OUTPUT:
+        raise too_large(ids, outputs)
+
+
 def merge(batches: Sequence[Batch]) -> Batch:
     """One batch whose gradients sum to those of all of them. They have one layout."""
     lookups = [batch.saved for batch in batches]
     ids = sum(saved.entries.numel() for saved in lookups)
     outputs = sum(batch.gradient.numel() for batch in batches)
-    if ids > MAX_IDS or outputs > MAX_OUTPUT:
-        raise too_large(ids, outputs)
+    check_step_size(ids, outputs)
     is_routed = any(saved.routes is not None for saved in lookups)
     entries, routes = [], []
     first_position = first_output = 0

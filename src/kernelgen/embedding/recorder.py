@@ -141,9 +141,7 @@ class Recorder:
         if self.batches and index not in self.seen:
             with self.lock:
                 if own := [batch for batch in self.batches if index in batch.tables]:
-                    self.seen[index] = GradientTensor.of(
-                        TableGradient(self.kernels, index, self._round, own)
-                    )
+                    self.seen[index] = self._new(index, own)
         return self.seen.get(index)
 
     def set_gradient(self, index: int, gradient: Tensor | None) -> None:
@@ -210,11 +208,12 @@ class Recorder:
             self.recorded = trained - hooked
         self.has_trained_table, self.has_hooked_table = bool(trained), bool(trained & hooked)
 
+    def _new(self, index: int, batches: Sequence[Batch] = ()) -> GradientTensor:
+        return GradientTensor.of(TableGradient(self.kernels, index, self._round, batches))
+
     def _own(self, index: int) -> TableGradient:
         if (tensor := self.seen.get(index)) is None:
-            tensor = self.seen[index] = GradientTensor.of(
-                TableGradient(self.kernels, index, self._round)
-            )
+            tensor = self.seen[index] = self._new(index)
         return tensor.value
 
     def _as_own(self, index: int, gradient: Tensor) -> GradientTensor:
@@ -224,7 +223,7 @@ class Recorder:
             if (value.kernels, value.index) == (self.kernels, index) and is_current:
                 return gradient
             gradient = gradient.to_dense()
-        own = GradientTensor.of(TableGradient(self.kernels, index, self._round))
+        own = self._new(index)
         # A host table's zeros come on the host, like its parameter.
         if gradient.shape != own.shape or not (
             own.value.is_cached or gradient.device == own.device

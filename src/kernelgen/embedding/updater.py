@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from kernelgen.embedding.batch import Batch
+from kernelgen.embedding.batch import Batch, check_step_size
 from kernelgen.embedding.gradients import update_arguments
 from kernelgen.embedding.param_groups import ParamGroup
 from kernelgen.embedding.pre_lookup import read_scales, sweep
 from kernelgen.embedding.recorder import Recorder
 from kernelgen.embedding.table_gradient import TableGradient, keep_for, overflows, scale
 from kernelgen.genscript.dtypes import DType
-from kernelgen.genscript.operators.embedding import MAX_IDS, MAX_OUTPUT, Update
+from kernelgen.genscript.operators.embedding import Update
 from kernelgen.genscript.rules.model import Optimizer
 from kernelgen.genscript.rules.schedule import compile_program, kernels_of
 from kernelgen.runtime.loader import Kernel, bind
-from kernelgen.tables.forward import Reader, too_large
+from kernelgen.tables.forward import Reader
 from kernelgen.tables.optimizer_state import OptimizerState
 from kernelgen.tables.saved_lookup import SavedLookup
 from kernelgen.torch_compat import amp
@@ -69,9 +69,7 @@ class Updater:
         self.state.configure(rule)
         self.groups = list(groups)
         self._store.storage.kernels.clear()
-        parameters = self._store.parameters()
-        for group in groups:
-            group.bind(self.state.numbers, parameters)
+        self._bind_groups()
 
     def use_scaler(self, scaler: GradScaler | None) -> None:
         """Those that are in use beside it now are taken to scale other losses."""
@@ -84,6 +82,9 @@ class Updater:
         if self.state.layout is not self._store.storage.layout:
             self.state.follow(self._store.storage.layout)
         self.recorder.claim()
+        self._bind_groups()
+
+    def _bind_groups(self) -> None:
         parameters = self._store.parameters()
         for group in self.groups:
             group.bind(self.state.numbers, parameters)
@@ -138,8 +139,7 @@ class Updater:
             return []
         ids = sum(len(ids) for ids, _ in found.values())
         outputs = sum(values.numel() for _, values in found.values())
-        if ids > MAX_IDS or outputs > MAX_OUTPUT:
-            raise too_large(ids, outputs)
+        check_step_size(ids, outputs)
         entries, start = [], 0
         for index, (own_ids, values) in found.items():
             stop = start + values.numel()
