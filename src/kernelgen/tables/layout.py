@@ -1,7 +1,7 @@
 """Where each table lies in memory and among the keys, and where each feature's output goes."""
 
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from kernelgen.genscript.arguments import Record
 from kernelgen.genscript.operators.embedding import MAX_KEYS, NO_PADDING, SEGMENT, TABLE
+from kernelgen.runtime.checks import FLOAT_TYPES
+from kernelgen.runtime.memory import allocator
 from kernelgen.runtime.streams import stream_getter
 from kernelgen.tables.table import Table
 
@@ -200,6 +202,12 @@ class Layout:
     @cached_property
     def _first_keys_on_device(self) -> Tensor:
         return torch.tensor(self.first_keys, device=self.device)
+
+    @cached_property
+    def allocators(self) -> dict[torch.dtype, Callable[..., Tensor]]:
+        """They are kept here, since an exported program makes a new `Storage` on each call."""
+        kinds = (*FLOAT_TYPES, torch.int64, torch.int32)
+        return {dtype: allocator(dtype, self.device) for dtype in kinds}
 
     @cached_property
     def cuts(self) -> Tensor:

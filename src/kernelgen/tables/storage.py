@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelgen.runtime.checks import FLOAT_TYPES
-from kernelgen.runtime.memory import allocate, allocator
+from kernelgen.runtime.memory import allocate
 from kernelgen.tables.layout import Layout
 from kernelgen.torch_compat.storage import sliceable
 
@@ -25,8 +24,7 @@ class Storage:
         self.row_ids: list[Tensor | None] = [None] * len(flats)  # the id in each slot of a slab
         self.kernels: dict[Hashable, Any] = {}
         self.is_on_host = layout.device.type == "cpu"
-        kinds = (*FLOAT_TYPES, torch.int64, torch.int32)
-        self.new = {dtype: allocator(dtype, layout.device) for dtype in kinds}
+        self.new = layout.allocators
         self.segments = layout.segments  # made now, since a CUDA graph cannot capture the copy
 
     @classmethod
