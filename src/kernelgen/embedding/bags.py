@@ -215,7 +215,7 @@ class EmbeddingBags(StoringModule):
 
     def commit(self) -> None:
         """Make the virtual tables' rows, optimizer state and step durable, all or none."""
-        self._cache_for("commit").commit()
+        self._cache_for("commit").saving.commit()
 
     def close(self, commit: bool = True) -> None:
         """Commit the tables that have a path or url, then release all.
@@ -223,17 +223,17 @@ class EmbeddingBags(StoringModule):
         If the commit finds no room, all stay open. After any other failure they are released.
         """
         if self.engine.cache is not None:
-            self.engine.cache.close(commit)
+            self.engine.cache.saving.close(commit)
         self.check()  # last, so that a bad id does not cost the steps before it
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:
         """Write the virtual tables, with optimizer state and step, to one file."""
-        self._cache_for("snapshot").snapshot(Path(path).expanduser())
+        self._cache_for("snapshot").saving.snapshot(Path(path).expanduser())
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Replace the virtual tables by those of a snapshot, which any tier may have written."""
         with self.engine.lock:
-            self._cache_for("restore").restore(Path(path).expanduser())
+            self._cache_for("restore").saving.restore(Path(path).expanduser())
             if self.engine.updater is not None:
                 self.engine.updater.recorder.discard()
 

@@ -133,6 +133,12 @@ class Background(Store):
         self._prefetches.clear()
         self.call(self.store.flush)
 
+    def forget(self) -> None:
+        self._prefetches.clear()
+        with self._in_use:
+            self._unwritten.clear()
+        self.call(self.store.forget)
+
     def set_layout(self, layout: RecordLayout) -> None:
         self._prefetches.clear()
         self.call(self.store.set_layout, layout)

@@ -44,6 +44,9 @@ class Store(ABC):
     def flush(self) -> None:  # noqa: B027
         """Pass every changed row down to the last store."""
 
+    def forget(self) -> None:  # noqa: B027
+        """Drop what is held in front of the last store, changed or not."""
+
     def set_layout(self, layout: RecordLayout) -> None:
         """States that the records lacked so far read as zeros."""
         self.layout = layout

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelgen.stores.base import Store
-from kernelgen.stores.records import RecordLayout, exists
+from kernelgen.stores.records import Columns, RecordLayout, exists
 from kernelgen.stores.tensors import distinct, pieces, where
 from kernelgen.tables.table import MAX_SLOTS
 from kernelgen.virtual.slab import Slab
@@ -133,6 +133,29 @@ class Cache(Store):
             yield from pieces(distinct(torch.cat([own[:taken], chunk])), self.chunk_rows)
             own = own[taken:]
         yield from pieces(own, self.chunk_rows)
+
+    @property
+    def device(self) -> torch.device:
+        return self.slab.device
+
+    def absent(self, ids: Tensor) -> Tensor:
+        """Those that are not resident."""
+        return ids[self.slab.find(ids).cpu() < 0]
+
+    def rewrite_resident(self, change: Callable[[Columns], None]) -> None:
+        slab = self.slab
+        for slots in pieces(where(slab.occupied & (slab.updates > 0)), self.chunk_rows):
+            rows = {name: column.index_select(0, slots) for name, column in slab.columns.items()}
+            change(rows)
+            for name, column in slab.columns.items():
+                column.index_copy_(0, slots, rows[name])
+            slab.dirty.index_fill_(0, slots, True)
+
+    def forget(self) -> None:
+        """Let go of every row that the last store has not been given, and of all cached copies."""
+        self.behind.forget()
+        self.slab.vacate(where(self.slab.occupied))
+        self.pins.horizon = self.pins.stamp
 
     def flush(self) -> None:
         self._write_back(where(self.slab.dirty))

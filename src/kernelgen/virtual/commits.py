@@ -8,6 +8,7 @@ import gc
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from kernelgen.runtime.interrupts import atomic_no_grad
 from kernelgen.stores.base import DurableStore
@@ -78,7 +79,7 @@ class Committer:
         self._publish()  # what an earlier failure left, before its prepared state is replaced
         commit = uuid.uuid4().hex[:16]
         for rows in self.tables:
-            rows.prepare(commit, [each.name for each in self.tables if each is not rows])
+            _prepare(rows, commit, [each.name for each in self.tables if each is not rows])
         self._unpublished = list(self.tables)
         self._publish()
         self.has_stepped = False
@@ -90,9 +91,22 @@ class Committer:
         errors = []
         for rows in tuple(self._unpublished):
             try:
-                rows.publish()
+                assert rows.durable is not None
+                rows.background.call(rows.durable.publish)
                 self._unpublished.remove(rows)
             except StoreError as error:
                 errors.append(error)
         if errors:
             raise errors[0]
+
+
+def _prepare(rows: VirtualRows, commit: str, peers: list[str]) -> None:
+    assert rows.durable is not None
+    if rows.is_torn:
+        raise StoreError(
+            f"table {rows.name!r} cannot commit, since a load or sweep of it failed half way; "
+            "reopen it to get the last commit"
+        )
+    rows.cache.flush()
+    manifest = replace(rows.manifest(), commit=commit, peers=peers)
+    rows.background.call(rows.durable.prepare, manifest)

@@ -3,17 +3,16 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from threading import RLock
 from typing import Any, SupportsIndex, TypeVar
+from weakref import proxy
 
 import torch
 from torch import Tensor, nn
 
 from kernelgen.runtime.devices import is_capturing
 from kernelgen.runtime.interrupts import uninterrupted
-from kernelgen.stores.manifest import StoreFull
-from kernelgen.stores.records import WEIGHTS, Field, state_column
+from kernelgen.stores.records import WEIGHTS, state_column
 from kernelgen.tables.forward import ForwardPass, Reader
 from kernelgen.tables.optimizer_state import OptimizerState
 from kernelgen.tables.options import AnyTable
@@ -25,12 +24,12 @@ from kernelgen.tables.table import MAX_SLOTS, HostTable
 from kernelgen.tables.variable_batch import BatchSizes, flatten
 from kernelgen.tables.virtual_table import VirtualTable
 from kernelgen.torch_compat.modules import parameters_of
-from kernelgen.virtual import snapshots
-from kernelgen.virtual.commits import Committer, open_tables
+from kernelgen.virtual.commits import open_tables
 from kernelgen.virtual.pinning import Pinning
 from kernelgen.virtual.resolver import Resolver
 from kernelgen.virtual.rows.cached import CachedRows
 from kernelgen.virtual.rows.host import HostRows
+from kernelgen.virtual.saving import Saving, state_fields
 from kernelgen.virtual.slab import IDS
 from kernelgen.virtual.sweeps import sweep_where_due
 from kernelgen.virtual.turns import Turns, exclusive
@@ -51,10 +50,11 @@ class RowCache:
             opened = open_tables(list(virtual.values()), self.turns)
             self.virtual = dict(zip(virtual, opened, strict=True))
         self.tables: dict[int, CachedRows] = dict(sorted({**self.host, **self.virtual}.items()))
-        self._committer, self._pinning = Committer(opened), Pinning()
+        self._pinning = Pinning()
+        self.saving = Saving(self.tables, self.turns, partial(RowCache.make_ready, proxy(self)))
         self._state: OptimizerState | None = None
         self._resolver: Resolver | None = None  # there is none on the meta device
-        self._is_closed = self._is_moving = self._may_exceed_limits = self.speculates = False
+        self._is_moving = self._may_exceed_limits = self.speculates = False
         self._missed = True
         for index, rows in self.tables.items():
             rows.cache.pins = self._pinning.pins
@@ -93,12 +93,12 @@ class RowCache:
         for rows in self.host.values():
             if isinstance(parameters[rows.name], nn.Parameter):  # torch.func swaps in plain tensors
                 HostParameter.convert(parameters[rows.name]).before_use = rows.expose
-        if store.device.type == "meta" or self._is_closed:
+        if store.device.type == "meta" or self.saving.is_closed:
             self._resolver = None
             return
         if self._resolver is None or self._resolver.device != store.device:
             if self._resolver is None:
-                self._resume()  # the meta device kept none of it
+                self.saving.resume()  # the meta device kept none of it
             self._resolver = Resolver(self.tables, store.feature_tables, store.device)
             self.turns.streams.follow(store.device)
             # A second try would count a skipped id twice.
@@ -108,14 +108,14 @@ class RowCache:
     @exclusive
     def attach(self, state: OptimizerState) -> None:
         """Virtual rows keep their states, so the optimizer takes over their step count too."""
-        for index, rows in self.tables.items():
-            rows.check_states(self._state_fields(state, index))
-        self._store_progress()
-        for index, rows in self.tables.items():
-            rows.set_states(self._state_fields(state, index))
-        self._state = state
+        for rows in self.tables.values():
+            rows.check_states(state_fields(state, rows))
+        self.saving.store_progress()
+        for rows in self.tables.values():
+            rows.set_states(state_fields(state, rows))
+        self._state = self.saving.state = state
         self._pinning.held.clear()
-        self._resume()
+        self.saving.resume()
         self._bind_slabs()
 
     # Lookups
@@ -185,7 +185,7 @@ class RowCache:
 
     def make_ready(self) -> None:
         """Bring the slabs up to date, before a kernel uses them."""
-        if self._is_closed:
+        if self.saving.is_closed:
             raise RuntimeError("these tables are closed")
         if self._is_moving:  # it ran out of memory half way
             self.exclusively(self._bind_slabs)
@@ -203,7 +203,7 @@ class RowCache:
     def mark(self, entries: Tensor, trained: Collection[int], fault: Tensor) -> object:
         """Note that the rows of these sorted entries have changed."""
         assert self._resolver is not None
-        self._committer.has_stepped = True
+        self.saving.note_step()
         return self._resolver.mark(entries, trained, fault)
 
     @uninterrupted
@@ -223,7 +223,7 @@ class RowCache:
     # Views and saving
 
     def flush(self) -> None:
-        for rows in () if self._is_closed else self.host.values():
+        for rows in () if self.saving.is_closed else self.host.values():
             rows.expose()
 
     def guarded(self, views: list[Tensor]) -> list[Tensor]:
@@ -235,74 +235,6 @@ class RowCache:
         assert self._state is not None
         columns = self.host[index].expose()
         return {each.name: columns[state_column(each.name)] for each in self._state.rule.states}
-
-    @exclusive
-    def commit(self) -> None:
-        self.make_ready()
-        for rows in self.virtual.values():
-            if rows.durable is None:
-                raise RuntimeError(f"table {rows.name!r} cannot commit: give it a path")
-        self._store_progress()
-        self._committer.commit()
-
-    @exclusive
-    def close(self, commit: bool) -> None:
-        if self._is_closed:
-            return
-        is_final = True
-        try:
-            if commit and self._committer.tables:
-                self._store_progress()
-                if self._committer.has_changes:
-                    self._committer.commit()
-        except StoreFull:
-            is_final = False
-            raise
-        finally:
-            self._is_closed = is_final
-            for rows in self.tables.values() if is_final else ():
-                rows.close()
-
-    def snapshot(self, path: Path) -> None:
-        with self.turns.lock, self.turns.streams:
-            self.make_ready()
-            self._store_progress()
-            snapshots.save(list(self.virtual.values()), path)
-
-    @exclusive
-    def restore(self, path: Path) -> None:
-        self.make_ready()
-        self._store_progress()
-        state = self._state
-        fields = {
-            rows.name: None if state is None else self._state_fields(state, index)
-            for index, rows in self.virtual.items()
-        }
-        snapshots.restore(list(self.virtual.values()), path, fields)
-        self._resume()
-
-    def _store_progress(self) -> None:
-        """Give each virtual table what it takes, besides its rows, to resume."""
-        if self._state is not None and self._resolver is not None:
-            progress = self._state.progress()
-            for index, rows in self.virtual.items():
-                rows.has_changed |= rows.progress not in (None, progress[index])
-                rows.progress = progress[index]
-
-    def _resume(self) -> None:
-        if self._state is not None:
-            self._state.resume({at: r.progress for at, r in self.virtual.items() if r.progress})
-
-    def _state_fields(self, state: OptimizerState, index: int) -> list[Field]:
-        table = self._store.tables[index]
-        return [
-            Field(
-                state_column(each.name),
-                state.dtype_of(each, table.dtype),
-                () if each.is_per_row else (table.dim,),
-            )
-            for each in state.rule.states
-        ]
 
     def _begin(
         self, indices: Tensor, offsets: Tensor, batch_sizes: BatchSizes | None
@@ -323,7 +255,7 @@ class RowCache:
 
     def _trim(self) -> None:
         """Unpin the lookups that are done with, and bring each cache back within its limit."""
-        if self._may_exceed_limits and not self._is_closed:
+        if self._may_exceed_limits and not self.saving.is_closed:
             self._pinning.settle()
             for rows in self.tables.values():
                 if rows.cache.is_oversized:

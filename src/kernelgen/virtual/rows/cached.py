@@ -13,13 +13,12 @@ from torch import Tensor
 from kernelgen.genscript.operators.virtual import TALLY
 from kernelgen.stores.background import Background
 from kernelgen.stores.base import Store
-from kernelgen.stores.records import Columns, Field
-from kernelgen.stores.tensors import pieces, where
+from kernelgen.stores.records import Field
 from kernelgen.tables.table import FIRST_ID, LAST_ID, HostTable
 from kernelgen.tables.virtual_table import VirtualTable
 from kernelgen.virtual.cache import Cache
 from kernelgen.virtual.rows import Statistics
-from kernelgen.virtual.slab import IDS, Slab
+from kernelgen.virtual.slab import Slab
 from kernelgen.virtual.turns import Turns, exclusive
 
 
@@ -31,14 +30,14 @@ class CachedRows:
     ) -> None:
         self.table, self.turns = table, turns
         self.name = str(table.name)
-        self._background = Background(store)
-        self._cache = Cache(self._background, limit)
+        self.background = Background(store)
+        self._cache = Cache(self.background, limit)
         self.tally = torch.zeros(len(TALLY.fields), dtype=torch.int64, device="cpu")
         self.misses = self.evicted = 0
         self.is_torn = False
         self.clock = table.clock if isinstance(table, VirtualTable) else time.time
         self._finish: list[Callable[[], None]] = []
-        self._release = weakref.finalize(self, _stop, self._background, self._finish)
+        self._release = weakref.finalize(self, _stop, self.background, self._finish)
 
     @property
     def cache(self) -> Cache:
@@ -81,7 +80,7 @@ class CachedRows:
         return self.cache.admit(ids)[0]
 
     def prefetch(self, ids: Tensor) -> None:
-        self._background.prefetch(ids)
+        self.background.prefetch(ids)
 
     @exclusive
     def trim(self) -> None:
@@ -104,33 +103,10 @@ class CachedRows:
         if self.cache.layout.states != tuple(states):
             self.cache.set_layout(replace(self.cache.layout, states=tuple(states)))
 
-    def rewrite(self, change: Callable[[Columns], None]) -> None:
-        """Let `change` work in place on every row that exists, some at a time, on the device."""
-        cache, slab = self.cache, self.cache.slab
-        for slots in pieces(where(slab.occupied & (slab.updates > 0)), cache.chunk_rows):
-            rows = {name: column.index_select(0, slots) for name, column in slab.columns.items()}
-            change(rows)
-            for name, column in slab.columns.items():
-                column.index_copy_(0, slots, rows[name])
-            slab.dirty.index_fill_(0, slots, True)
-        for chunk in cache.behind.ids(FIRST_ID, LAST_ID):
-            if len(ids := chunk[slab.find(chunk).cpu() < 0]):
-                records = cache.behind.get(ids).to(slab.device)
-                views = cache.layout.split(records)
-                rows = {name: _packed(view) for name, view in views.items()}
-                change(rows | {IDS: ids.to(slab.device)})
-                for name, view in views.items():
-                    view.copy_(rows[name])
-                cache.behind.put(ids, records.cpu())
-
     def chunks(self, first: int = FIRST_ID, last: int = LAST_ID) -> Iterator[tuple[Tensor, Tensor]]:
         """The ids and records of the rows that exist, in order."""
         for ids in self.cache.ids(first, last):
             yield ids, self.cache.get(ids)
-
-
-def _packed(view: Tensor) -> Tensor:
-    return view.clone(memory_format=torch.contiguous_format)
 
 
 def _stop(background: Background, steps: list[Callable[[], None]]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from kernelgen.runtime.checks import integer
 from kernelgen.stores.background import on_one_thread
 from kernelgen.stores.base import DurableStore, NoStore, Store
-from kernelgen.stores.manifest import Manifest, StoreError
+from kernelgen.stores.manifest import Manifest
 from kernelgen.stores.records import (
     HISTORY,
     UPDATED_AT,
@@ -197,15 +197,22 @@ class VirtualRows(CachedRows):
 
     def move_to(self, device: torch.device) -> None:
         limits, cache = self.table.tier.limits(device), self.cache
-        self._background.call(self._add_host_cache, limits.host)
+        self.background.call(self._add_host_cache, limits.host)
         cache.limit = limits.slab
         if limits.slab is not None and len(cache.slab) > limits.slab:
             cache.drop()
 
     def _add_host_cache(self, limit: int | None) -> None:
-        store: Store = self._background.store
+        store: Store = self.background.store
         if limit != 0 and not isinstance(store, Cache):
-            self._background.store = Cache(store, limit)
+            self.background.store = Cache(store, limit)
+
+    def adopt(self, manifest: Manifest) -> None:
+        """After `cache.forget()`, once the store holds the rows that `manifest` describes."""
+        if manifest.layout != self.cache.layout:
+            self.cache.set_layout(manifest.layout)
+        self.seed, self.progress, self.has_changed = manifest.seed, manifest.progress, False
+        self._rows_untallied = manifest.rows - self._tallied("created")
 
     def manifest(self) -> Manifest:
         return replace(
@@ -216,24 +223,9 @@ class VirtualRows(CachedRows):
             progress=self.progress,
         )
 
-    def prepare(self, commit: str, peers: list[str]) -> None:
-        assert self.durable is not None
-        if self.is_torn:
-            raise StoreError(
-                f"table {self.name!r} cannot commit, since a load or sweep of it failed half way; "
-                "reopen it to get the last commit"
-            )
-        self.cache.flush()
-        manifest = replace(self.manifest(), commit=commit, peers=peers)
-        self._background.call(self.durable.prepare, manifest)
-
-    def publish(self) -> None:
-        assert self.durable is not None
-        self._background.call(self.durable.publish)
-
     def _stored_bytes(self) -> int:
         durable = self.durable
-        return 0 if durable is None else self._background.call(lambda: durable.stored_bytes)
+        return 0 if durable is None else self.background.call(lambda: durable.stored_bytes)
 
     def chunks(self, first: int = FIRST_ID, last: int = LAST_ID) -> Iterator[tuple[Tensor, Tensor]]:
         for ids, records in super().chunks(first, last):
