@@ -266,6 +266,6 @@ def _reachable(flat: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _release(device: torch.device, flats: list[Tensor]) -> None:
-    """torch reuses pinned memory at once, since it does not know that a kernel reads it."""
+    """Host memory is freed at once, since nothing knows that a kernel reads it."""
     if not is_capturing(device):
         synchronize(device)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernelgen.genscript.operators.quantized import NO_REMAPPING, SEGMENT, SPARE_BYTES
 from kernelgen.genscript.row_formats import RowFormat
-from kernelgen.runtime.memory import allocate
+from kernelgen.runtime.memory import allocate, pin, zeros_in_own_pages
 from kernelgen.tables.layout import Group, StoredTable
 from kernelgen.torch_compat.storage import sliceable
 
@@ -81,10 +81,10 @@ def flat_of(group: Group, rows: Sequence[Tensor], device: torch.device, on_host:
     if flat is not None and (flat.is_pinned() if pinned else flat.device == device):
         return flat  # not sliced, since its owner may still move the storage
     if pinned:
-        flat = torch.empty(group.weight_count, dtype=group.dtype, device="cpu", pin_memory=True)
-    else:
-        flat = allocate((group.weight_count,), group.dtype, device)
-    flat.zero_()  # the padding, and any table that has no bytes yet
+        flat = zeros_in_own_pages((group.weight_count,), group.dtype)
+        pin(flat, device)
+    else:  # zeros for the padding, and for any table that has no bytes yet
+        flat = allocate((group.weight_count,), group.dtype, device).zero_()
     for index, place in group.places.items():
         if not rows[index].is_meta:
             place.elements(flat)[:, : rows[index].shape[1]] = rows[index]

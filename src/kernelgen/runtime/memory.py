@@ -3,10 +3,12 @@ miss the TLB and fresh outputs fault.
 """
 
 import ctypes
+import math
 import mmap
 import os
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
@@ -41,6 +43,31 @@ def allocator(dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]
         return tensor
 
     return new_on_host if device.type == "cpu" else new_empty
+
+
+def zeros_in_own_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Host memory that `pin` can take. The system zeroes each page when it is first touched."""
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        memory = mmap.mmap(-1, max(size, dtype.itemsize), flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError(f"the host has no room for {size / 2**30:,.1f} GiB") from None
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype)[: math.prod(shape)].view(shape)
+
+
+def pin(tensor: Tensor, device: torch.device) -> None:
+    """Lets a GPU reach a tensor of `zeros_in_own_pages`, for as long as its storage lives.
+
+    torch's own pinned memory is a copy, rounded up to a power of two and never given back.
+    """
+    if device.type != "cuda" or tensor.is_pinned():
+        return
+    memory, runtime = tensor.untyped_storage(), torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    with torch.cuda.device(device):
+        torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes(), 0))
+    weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
 
 
 class RecycledMemory:
