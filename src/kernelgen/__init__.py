@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from kernelgen.genscript.errors import BuildError as BuildError
     from kernelgen.genscript.errors import UnsupportedToolchain as UnsupportedToolchain
     from kernelgen.stores.manifest import StoreError as StoreError
+    from kernelgen.stores.manifest import UnknownCommit as UnknownCommit
     from kernelgen.tables.eviction import Eviction as Eviction
     from kernelgen.tables.table import HostTable as HostTable
     from kernelgen.tables.table import Table as Table
@@ -27,6 +28,7 @@ _HOMES = {
     "HostTable": "kernelgen.tables.table",
     "StoreError": "kernelgen.stores.manifest",
     "Table": "kernelgen.tables.table",
+    "UnknownCommit": "kernelgen.stores.manifest",
     "UnsupportedToolchain": "kernelgen.genscript.errors",
     "VirtualTable": "kernelgen.tables.virtual_table",
 }

@@ -254,9 +254,9 @@ def test_a_newer_format_is_refused(places):
     table = places.table(SSD)
     trained([table], range(2))[0].close()
     manifest = table.path / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 4}))
     before = files_in(table.path)
-    with pytest.raises(StoreError, match="format version 3"):
+    with pytest.raises(StoreError, match="format version 4"):
         EmbeddingBags([table])
     assert files_in(table.path) == before
 

@@ -1,14 +1,14 @@
 """What every place that holds rows can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from importlib import import_module
 from types import ModuleType
 
 from torch import Tensor
 
-from kernelgen.stores.manifest import Manifest
+from kernelgen.stores.manifest import Manifest, UnknownCommit
 from kernelgen.stores.records import RecordLayout
 
 CHUNK_BYTES = 4 << 20  # of records, in one step of a long operation
@@ -79,28 +79,131 @@ class NoStore(Store):
         return iter(())
 
 
-class DurableStore(Store):
-    """Constructing one locks it and reads its manifests. Nothing changes until `open`."""
+class CommitView(ABC):
+    """The rows of one commit, whatever the writer does meanwhile.
 
-    place: str
-    committed: Manifest | None
-    prepared: Manifest | None
+    If the writer drops the commit, a view goes on working or raises `UnknownCommit`. It never
+    gives another commit's rows.
+    """
 
     @abstractmethod
-    def open(self, manifest: Manifest) -> None:
-        """Discard what was written since the last commit. A new store records `manifest`."""
+    def get(self, ids: Tensor, layout: RecordLayout) -> Tensor:
+        """As `Store.get`. `layout` is the commit's, or adds states to one that had none."""
+
+    @abstractmethod
+    def ids(self, first: int, last: int) -> Iterator[Tensor]:
+        """As `Store.ids`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the view holds."""
+
+
+class DurableStore(Store):
+    """Working rows, which `get` and `put` use, and a line of commits behind them.
+
+    The line never branches. To roll back is to make the working rows those of an earlier commit,
+    and then to commit them at the end of the line. Which commits stay, and what several stores do
+    together, is the caller's to decide. A `commit` argument is a `Manifest.commit` of `history`;
+    any other raises `UnknownCommit`. All calls, a view's too, come from one thread at a time.
+
+    Constructing a writer locks the store and reads its manifests. Nothing changes until `open`.
+
+    A reader takes no lock and changes nothing. Constructing one raises `StoreError` if there is no
+    store. Its working rows are a view of `current`, and it is never asked to `put`, `erase`,
+    `prepare`, `publish` or `drop`.
+    """
+
+    place: str
+    # Published commits, oldest first, without their sightings. It is empty until a new store is
+    # opened, and then holds the manifest that `open` was given, whose `commit` is "".
+    history: list[Manifest]
+    prepared: Manifest | None  # a reader has none
+    # What the working rows were last opened at, checked out from or published as. It has sightings.
+    current: Manifest
+
+    @property
+    def committed(self) -> Manifest | None:
+        return self.history[-1] if self.history else None
+
+    @committed.setter
+    def committed(self, manifest: Manifest | None) -> None:
+        self.history = [] if manifest is None else [manifest]
+        if manifest is not None:
+            self.current = manifest
+
+    def find(self, commit: str) -> Manifest:
+        for manifest in self.history:
+            if manifest.commit == commit:
+                return manifest
+        raise UnknownCommit(f"{self.place} does not keep commit {commit!r}")
+
+    @abstractmethod
+    def open(self, manifest: Manifest, commit: str | None = None) -> None:
+        """Discard what was written or prepared since the last commit, and `checkout` a commit.
+
+        That is the last by default. `layout` becomes its layout. A new store records `manifest`.
+        """
 
     @abstractmethod
     def prepare(self, manifest: Manifest) -> None:
-        """Make the present rows durable, and leave the last commit as it is."""
+        """Make the working rows and `manifest.sightings` durable, and leave `history` as it is.
+
+        Raises unless the result could be opened. If it is never published, writes may go on, and
+        the next call replaces it.
+        """
 
     @abstractmethod
     def publish(self) -> None:
-        """Make what was prepared the last commit, in one atomic step."""
+        """Add what was prepared to `history`, in one atomic step. It may come before `open`.
+
+        It drops no commit. After a failure it is called again, even if it did get that far.
+        """
+
+    def drop(self, commits: Collection[str]) -> None:  # noqa: B027
+        """Take commits out of `history`, and free their room. They may be any but the last.
+
+        The others can still be viewed, checked out and compared. After a failure or a crash, each
+        of these is either whole or gone.
+        """
+
+    def verify(self, commit: str) -> None:
+        """Raise `StoreError` if the commit is damaged, as far as is known without reading its rows.
+
+        It changes nothing, and may come before `open`.
+        """
+        self.find(commit)
+
+    def checkout(self, commit: str) -> None:
+        """Make the working rows those of a commit, and set `current`. `layout` is left as it is.
+
+        `history` does not change, so a crash still leads back to the last commit. After a failure
+        a reader is where it was, and a writer's working rows are undefined until a call succeeds.
+        """
+        raise NotImplementedError
+
+    def refresh(self) -> None:  # noqa: B027
+        """Read a reader's `history` again. Its working rows stay, even if their commit is gone."""
+
+    def view(self, commit: str) -> CommitView:
+        raise NotImplementedError
+
+    def changed_ids(self, since: str, until: str) -> Iterator[Tensor]:
+        """Every id whose record differs between two commits, either of which may be the earlier.
+
+        Others that were written in between may come too. Each id comes once, in ascending chunks of
+        which none is empty. Memory is bounded, and time follows the number of ids. A commit or a
+        drop between two chunks leaves the result right, or raises `UnknownCommit`.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def close(self) -> None:
         """Release the lock, without a commit."""
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether a failure has cost the working rows, so that no later commit can succeed."""
+        return False
 
     @property
     @abstractmethod

@@ -11,6 +11,8 @@ def connect(table: VirtualTable) -> DurableStore | None:
     if table.url is not None:
         from kernelgen.stores.server import ServerStore
 
+        if table.read_only:
+            return ServerStore(table.url, str(table.name), read_only=True)
         return ServerStore(table.url, str(table.name))
     if table.path is not None:
         from kernelgen.stores.rocks import RocksStore

@@ -2,14 +2,14 @@
 
 import json
 import zlib
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from kernelgen.stores.records import WEIGHTS, Field, RecordLayout
 from kernelgen.tables.optimizer_state import Progress
 from kernelgen.tables.virtual_table import VirtualTable
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _UNSET = "unset"  # the `init_range` of a table that was given none
 
 
@@ -23,6 +23,10 @@ class StoreFull(StoreError):
 
 class StoreInUse(StoreError):
     """Another table or process has it open."""
+
+
+class UnknownCommit(StoreError):
+    """The store never had this commit, or no longer keeps it."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,20 @@ class Manifest:
     peers: list[str] = field(default_factory=list)
     # Whatever the store needs to find and verify the rows.
     contents: dict[str, Any] = field(default_factory=dict)
+    tag: str | None = None
+    time: float = 0.0  # in seconds since 1970; versions 1 and 2 did not say
+    # A commit that only repeats an earlier one, as a rollback does, goes by that one's id.
+    repeats: str | None = None
+    in_checkpoint: bool = False  # whether a state dict names it
+    # What the table knows of ids that have no row yet. It may take a few MB, so a store keeps it
+    # beside the encoded manifest, which has only the checksum.
+    sightings: bytes = field(default=b"", repr=False, compare=False)
+    sightings_checksum: int = 0
+
+    @property
+    def id(self) -> str:
+        """What users call the commit."""
+        return self.repeats or self.commit
 
     @classmethod
     def of_empty(cls, table: VirtualTable) -> "Manifest":
@@ -59,8 +77,21 @@ class Manifest:
             if has != wants:
                 raise ValueError(f"{place} holds a table whose {subject} is {has}, not {wants}")
 
+    def without_sightings(self) -> "Manifest":
+        """As `decode` would give it."""
+        checksum = zlib.crc32(self.sightings) if self.sightings else self.sightings_checksum
+        return replace(self, sightings=b"", sightings_checksum=checksum)
+
+    def with_sightings(self, sightings: bytes, place: object) -> "Manifest":
+        """Given what a store has read back."""
+        if zlib.crc32(sightings) != self.sightings_checksum:
+            raise StoreError(f"{place} is damaged: the sightings of commit {self.id} have changed")
+        return replace(self, sightings=sightings)
+
     def encode(self) -> bytes:
-        body = {each.name: getattr(self, each.name) for each in fields(self)}
+        stored = self.without_sightings()
+        body = {each.name: getattr(stored, each.name) for each in fields(self)}
+        del body["sightings"]
         body["layout"] = self.layout.to_json()
         whole = {"format_version": FORMAT_VERSION, "checksum": _checksum(body), **body}
         return json.dumps(whole, indent=1).encode() + b"\n"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from kernelgen.runtime.checks import choice, integer
 from kernelgen.tables.eviction import Eviction
 from kernelgen.tables.table import FIRST_ID, LAST_ID, MAX_SLOTS, Table, check_optional_integer
 from kernelgen.tables.tiers import BackendType, Tier
@@ -33,6 +34,10 @@ class VirtualTable:
         device_rows: how many of the `cache_rows` of DRAM_SSD or PS are on the module's device.
         eviction: which rows to delete, and how often.
         clock: gives the time, in seconds, by which rows age.
+        keep_commits: how many of the last commits stay, to be rolled back to or compared.
+        read_only: read a commit of a store that exists, beside its writer and other readers.
+        commit: the id or tag of the commit to open, in place of the last. A writer rolls back.
+        checkpoint: what a state dict holds: the "rows", or the name of a "commit" that has them.
     """
 
     dim: int
@@ -49,6 +54,10 @@ class VirtualTable:
     device_rows: int | None = None
     eviction: Eviction | None = None
     clock: Callable[[], float] = field(default=time.time, repr=False)
+    keep_commits: int = 3
+    read_only: bool = False
+    commit: str | None = None
+    checkpoint: str = "rows"
 
     def __post_init__(self) -> None:
         dense = Table(1, self.dim, self.name, self.dtype)
@@ -59,6 +68,7 @@ class VirtualTable:
         check_optional_integer(self, "padding_id", FIRST_ID, LAST_ID)
         check_optional_integer(self, "seed", FIRST_ID, LAST_ID)
         self._check_location()
+        self._check_commits()
         if self.init_range is not None:
             object.__setattr__(self, "init_range", _range(self.init_range))
         if not isinstance(self.eviction, Eviction | None):
@@ -89,6 +99,34 @@ class VirtualTable:
             if scheme.lower() + separator not in _URL_SCHEMES:
                 raise ValueError(f"url must start with one of {', '.join(_URL_SCHEMES)}")
             object.__setattr__(self, "url", scheme.lower() + separator + rest)
+
+    def _check_commits(self) -> None:
+        object.__setattr__(
+            self, "keep_commits", integer("keep_commits", self.keep_commits, least=1)
+        )
+        checkpoint = choice("checkpoint", self.checkpoint, ("rows", "commit"))
+        object.__setattr__(self, "checkpoint", checkpoint)
+        object.__setattr__(self, "commit", commit_name("commit", self.commit))
+        if not isinstance(self.read_only, bool):
+            raise TypeError(f"read_only must be True or False, got {self.read_only!r}")
+        for option, is_given in (
+            ("read_only", self.read_only),
+            ("commit", self.commit is not None),
+            ('checkpoint="commit"', checkpoint == "commit"),
+        ):
+            if is_given and self.path is None and self.url is None:
+                raise ValueError(f"{option} needs a path or a url, where the commits are")
+
+
+def commit_name(option: str, name: object) -> str | None:
+    """An id or a tag, as it may have been read from a file or a terminal."""
+    if name is None:
+        return None
+    if not isinstance(name, str):
+        raise TypeError(f"{option} must be a string, got {type(name).__name__}")
+    if not name.strip():
+        raise ValueError(f"{option} must not be empty")
+    return name.strip()
 
 
 def _backend_type(backend: object) -> BackendType:
