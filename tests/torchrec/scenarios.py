@@ -361,11 +361,12 @@ def loads_virtual_tables(pooling, folder):
 
 
 def loads_all_virtual_tables_or_none():
-    """The buckets are rewritten as 0.2.0 saved them, with a step and no record of progress."""
+    """The buckets are rewritten as 0.2.0 saved them, under flat keys and with only a step."""
     trio, resumed = (virtual_pair("SUM", ["table"] * 3) for _ in range(2))
     train(*trio, range(2), sizes=[6])
-    saved, wrong = trio[0].state_dict(), {}
-    for key, data in saved.items():
+    saved, wrong, tables = {}, {}, trio[0].state_dict().items()
+    flat = {f"{table}.{key}": data for table, buckets in tables for key, data in buckets.items()}
+    for key, data in flat.items():
         bucket = torch.load(io.BytesIO(data))
         bucket |= {"step": bucket.pop("progress")["step"], "wide": {}}
         for target, change in (saved, {}), (wrong, {"buckets": [1, 1]} if ".c." in key else {}):

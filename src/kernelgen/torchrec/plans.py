@@ -58,6 +58,8 @@ def _virtual_table(
                 f"{subject} needs a total_num_buckets that divides num_embeddings and is a "
                 f"multiple of its {len(sharding.ranks)} ranks, got {buckets}"
             )
+        if len({shard.shard_sizes[0] for shard in sharding.sharding_spec.shards}) > 1:
+            raise NotImplementedError(f"{subject} needs shards of equal size")
         if options.get("url"):
             raise NotImplementedError(f"{subject} has one writer on its server, so is table-wise")
     defaults = {

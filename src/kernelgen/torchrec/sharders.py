@@ -1,14 +1,18 @@
 """TorchRec's two sharders, and the sharded modules that they make."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
+from weakref import WeakSet
 
 import torch
 from torch import nn
 from torchrec.optim.fused import EmptyFusedOptimizer
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from kernelgen.runtime.interrupts import uninterrupted
+from kernelgen.torchrec import id_ranges
+from kernelgen.torchrec.in_place import LoadedInPlace
 from kernelgen.torchrec.kernels import DenseTables, FusedTables
 from kernelgen.torchrec.lookups import PooledLookup, UnpooledLookup
 from kernelgen.torchrec.plans import DENSE_KERNELS, VIRTUAL_KERNELS, read_plan
@@ -16,8 +20,8 @@ from kernelgen.torchrec.rebind import UnsupportedTorchRec, find, rebound
 from kernelgen.torchrec.scaling import share_overflows
 from kernelgen.torchrec.virtual import Shard, VirtualTables
 
-# By any sharder, since the pooled and the unpooled one may be given the same `virtual_tables`.
-_made_virtual: set[str] = set()
+# Of any sharder, since the pooled and the unpooled one may be given the same `virtual_tables`.
+_collections: "WeakSet[_Sharded]" = WeakSet()
 
 
 def local_modules(model: nn.Module) -> list[Any]:
@@ -34,29 +38,61 @@ class _Sharded:
 
     _tables_attribute: ClassVar[str]
     _lookups: list[Any]
+    _env: Any
+    module_sharding_plan: Mapping[str, Any]
 
     def __init__(
         self,
         virtual: Mapping[str, Shard],
         saves_rows: bool,
-        named: Iterable[str],
+        named: Mapping[str, Any],
+        configs: Sequence[Any],
         *arguments: Any,
         **keywords: Any,
     ) -> None:
         self._virtual, self._saves_rows = virtual, saves_rows
-        self._unchecked_names = set(named)
+        self._named, self._unchecked_names = named, named.keys() - virtual.keys()
         super().__init__(*arguments, **keywords)
+        dedups = getattr(self, "_use_index_dedup", False)
+        self._bounded = [
+            config
+            for config in configs
+            if config.name in virtual
+            and (dedups or len(self.module_sharding_plan[config.name].ranks) > 1)
+        ]
         module: Any = self
         module.register_state_dict_post_hook(_Sharded._save_virtual_tables)
         module.register_load_state_dict_pre_hook(_Sharded._load_virtual_tables)
+        _collections.add(self)
 
     def input_dist(self, ctx: Any, features: Any) -> Any:
-        """A name in `virtual_tables` may be of any collection, so it is checked on first use."""
-        if self._unchecked_names:
-            if unknown := sorted(self._unchecked_names - _made_virtual):
-                raise ValueError(f"virtual_tables names {unknown}, but no such table was sharded")
-            self._unchecked_names = set()
+        self._check_names()
+        if self._bounded:
+            features = id_ranges.widened(maybe_td_to_kjt(features))
+            ctx.check_ids = id_ranges.start_check(features, self._bounded, self._env.process_group)
         return super().input_dist(ctx, features)  # type: ignore[misc]
+
+    def compute(self, ctx: Any, features: Any) -> Any:
+        _finish_id_check(ctx)
+        return super().compute(ctx, features)  # type: ignore[misc]
+
+    def compute_and_output_dist(self, ctx: Any, features: Any) -> Any:
+        _finish_id_check(ctx)
+        return super().compute_and_output_dist(ctx, features)  # type: ignore[misc]
+
+    def _check_names(self) -> None:
+        """A name in `virtual_tables` may be of another collection, so this waits for first use.
+
+        That one is of the same model, which has one `env`, or was given the very same options.
+        """
+        for other in _collections if self._unchecked_names else ():
+            if other._env is self._env or other._named is self._named:
+                self._unchecked_names -= other._virtual.keys() & other._named.keys()
+        if self._unchecked_names:
+            raise ValueError(
+                f"virtual_tables names {sorted(self._unchecked_names)}, but no such table was "
+                f"sharded with those options. This collection has {list(self.module_sharding_plan)}"
+            )
 
     def _add_lookup(self, sharding: Any, replaced: str, lookup: Callable[..., Any]) -> None:
         create = rebound(type(sharding).create_lookup, **{replaced: partial(lookup, self._virtual)})
@@ -70,17 +106,33 @@ class _Sharded:
             getattr(self, self._tables_attribute)[name].weight = placeholder
         super().reset_parameters()  # type: ignore[misc]
 
-    def _virtual_shards(self, prefix: str) -> Iterator[tuple[VirtualTables, int, str]]:
+    def _local_shards(self) -> dict[str, tuple[VirtualTables, int]]:
+        """The module and index of each virtual table that has a shard on this rank."""
         modules = local_modules(self) if self._saves_rows else []  # type: ignore[arg-type]
-        for module in modules:
-            for index, shard in enumerate(module.shards if type(module) is VirtualTables else ()):
-                yield module, index, f"{prefix}{self._tables_attribute}.{shard.table.name}.bucket"
+        return {
+            str(shard.table.name): (module, index)
+            for module in modules
+            if isinstance(module, VirtualTables)
+            for index, shard in enumerate(module.shards)
+        }
 
     def _save_virtual_tables(self, saved: dict[str, Any], prefix: str, _: object) -> None:
+        self._check_names()
+        tables = f"{prefix}{self._tables_attribute}."
         for name in self._virtual:
-            saved.pop(f"{prefix}{self._tables_attribute}.{name}.weight", None)
-        for module, index, key in self._virtual_shards(prefix):
-            saved.update({f"{key}{n}": rows for n, rows in module.save_buckets(index).items()})
+            saved.pop(f"{tables}{name}.weight", None)
+        for name, (module, index) in self._local_shards().items():
+            buckets = module.save_buckets(index)
+            saved[tables + name] = LoadedInPlace(buckets, name, self._receive_buckets)
+
+    @uninterrupted
+    def _receive_buckets(self, name: str, buckets: dict[str, bytes]) -> bool:
+        module, index = self._local_shards()[name]
+        if is_whole := buckets.keys() >= set(module.shards[index].bucket_keys):
+            module.checked_load(index, buckets)()
+        elif len(buckets) == 1:  # the others may never come, if the table was saved in fewer
+            module.read_bucket(index, *buckets.values())
+        return is_whole
 
     @uninterrupted
     def _load_virtual_tables(
@@ -92,20 +144,30 @@ class _Sharded:
         missing: list[str],
         *_: Any,
     ) -> None:
-        loads = []
-        for module, index, start in self._virtual_shards(prefix):
-            keys = [f"{start}{bucket}" for bucket in module.shards[index].own_buckets]
-            if absent := [key for key in keys if key not in saved]:
+        self._check_names()
+        tables, loads = f"{prefix}{self._tables_attribute}.", []
+        buckets = {name: _take_buckets(saved, tables + name) for name in self._virtual}
+        for name, (module, index) in self._local_shards().items():
+            keys = module.shards[index].bucket_keys
+            if absent := [f"{tables}{name}.{key}" for key in keys if key not in buckets[name]]:
                 missing += absent
             else:
-                loads.append(module.checked_load(index, [saved[key] for key in keys]))
+                loads.append(module.checked_load(index, buckets[name]))
         for load in loads:
             load()
-        for name in self._virtual:
-            table = f"{prefix}{self._tables_attribute}.{name}."
-            for key in [key for key in saved if key.startswith(f"{table}bucket")]:
-                del saved[key]
-            saved[f"{table}weight"] = torch.empty(0)
+        saved.update({f"{tables}{name}.weight": torch.empty(0) for name in self._virtual})
+
+
+def _finish_id_check(ctx: Any) -> None:
+    """By now the ids have arrived, so a pipeline does not wait for the other ranks again."""
+    if (check := vars(ctx).pop("check_ids", None)) is not None:
+        check()
+
+
+def _take_buckets(saved: dict[str, Any], table: str) -> dict[str, bytes]:
+    """Up to 0.3.0, each bucket had a key of the state dict itself."""
+    flat = [key for key in saved if key.startswith(f"{table}.bucket")]
+    return {**saved.pop(table, {}), **{key.rpartition(".")[2]: saved.pop(key) for key in flat}}
 
 
 class ShardedEmbeddingBagCollection(_Sharded, find("embeddingbag:ShardedEmbeddingBagCollection")):  # type: ignore[misc]
@@ -164,10 +226,11 @@ class _Sharder:
             raise ValueError(
                 f"table {min(virtual)!r} is virtual, so build its collection on the meta device"
             )
-        _made_virtual.update(virtual)
         kind = self.sharded_module_type
         ours = {
-            kind.__name__: partial(kind, virtual, self._save_virtual_rows, self._virtual_tables)
+            kind.__name__: partial(
+                kind, virtual, self._save_virtual_rows, self._virtual_tables, configs
+            )
         }
         shard = rebound(super().shard.__func__, **ours)  # type: ignore[misc]
         sharded = shard(self, module, plan, env, *arguments, **keywords)

@@ -39,6 +39,10 @@ class Shard:
             self.first * self.buckets // self.total, self.stop * self.buckets // self.total
         )
 
+    @property
+    def bucket_keys(self) -> list[str]:
+        return [f"bucket{bucket}" for bucket in self.own_buckets]
+
     def buckets_of(self, ids: Tensor) -> Tensor:
         """A whole table takes any id, and keeps those past its ends in the outer buckets."""
         return (ids // -(-self.total // self.buckets)).clamp(0, self.buckets - 1)
@@ -81,7 +85,7 @@ class VirtualTables(FusedTables):
     def prefetch(self, indices: Tensor, offsets: Tensor, **options: Any) -> None:  # type: ignore[override]
         super().prefetch(self._global_ids(indices, offsets, options), offsets, **options)
 
-    def save_buckets(self, index: int) -> dict[int, bytes]:
+    def save_buckets(self, index: int) -> dict[str, bytes]:
         """Rows with their optimizer state. As bytes, since a loader cannot know their number."""
         self.bags.check()
         shard, rows = self.shards[index], self.bags.virtual_table(index)
@@ -93,22 +97,34 @@ class VirtualTables(FusedTables):
             "buckets": [shard.total, shard.buckets],
         }
         states, buckets = state_dicts.save_states(rows), shard.buckets_of(columns[IDS])
+        strays = columns[IDS][(buckets < shard.own_buckets[0]) | (buckets > shard.own_buckets[-1])]
+        if len(strays):
+            raise ValueError(
+                f"the shard of table {rows.name!r} for ids [{shard.first}, {shard.stop}) has "
+                f"{len(strays)} rows of other ids, such as {int(strays[0])}, which no lookup "
+                "reaches and no bucket of its own can hold. Erase them, or write them on their rank"
+            )
         saved = {}
-        for bucket in shard.own_buckets:
+        for key, bucket in zip(shard.bucket_keys, shard.own_buckets, strict=True):
             chosen, file = buckets == bucket, io.BytesIO()
             own = {"rows": _select(columns, chosen), "states": _select(states, chosen)}
             torch.save(shared | own, file)
-            saved[bucket] = file.getvalue()
+            saved[key] = file.getvalue()
         return saved
 
-    def checked_load(self, index: int, saved: Sequence[bytes]) -> Callable[[], None]:
+    def read_bucket(self, index: int, saved: bytes) -> dict[str, Any]:
+        shard = self.shards[index]
+        bucket: dict[str, Any] = torch.load(io.BytesIO(saved), "cpu", weights_only=True)
+        if (found := bucket["buckets"]) != [shard.total, shard.buckets]:
+            problem = f"was saved with num_embeddings and total_num_buckets {found}"
+            refuse_checkpoint([f"{shard.table.name!r} {problem}"], RuntimeError)
+        return bucket
+
+    def checked_load(self, index: int, saved: Mapping[str, bytes]) -> Callable[[], None]:
         """Raises unless these buckets fit. Nothing changes until the result is called."""
         shard, rows = self.shards[index], self.bags.virtual_table(index)
         state = self._require_optimizer().updater.state
-        parts = [torch.load(io.BytesIO(each), "cpu", weights_only=True) for each in saved]
-        if (found := parts[0]["buckets"]) != [shard.total, shard.buckets]:
-            problem = f"{rows.name!r} was saved with num_embeddings and total_num_buckets {found}"
-            refuse_checkpoint([problem], RuntimeError)
+        parts = [self.read_bucket(index, saved[key]) for key in shard.bucket_keys]
         columns, states = (_join([part[kind] for part in parts]) for kind in ("rows", "states"))
         columns["seed"] = parts[0]["seed"]
         named = {f"{rows.name}.{part}": values for part, values in columns.items()}
