@@ -1,9 +1,12 @@
 """Servers, tables on any tier, and training that any process can repeat."""
 
+import os
 import shutil
 import socket
 import subprocess
+import zlib
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,21 +14,40 @@ import torch
 from kernelgen import BackendType, EmbeddingBags, VirtualTable, optim
 
 EXTREMES = [0, -1, 1, -7, -(2**63), -(2**63) + 1, 2**63 - 1, 2**32, 2**40]
+_INSTALLED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelgen-ci"
+# Where each server may be. .ci/install.d/virtual.sh installs them.
+PROGRAMS = {
+    "redis": ["redis-server"],
+    "valkey": [_INSTALLED / "valkey/bin/valkey-server", "valkey-server"],
+    "redis8": [_INSTALLED / "redis8/bin/redis-server"],
+}
+
+
+def find_program(kind):
+    return next(filter(None, map(shutil.which, PROGRAMS[kind])), None)
+
+
+def kind_for(test):
+    """Deals tests out between Redis and Valkey, unless KERNELGEN_TEST_SERVER names one for all."""
+    kinds = [kind for kind in ("redis", "valkey") if find_program(kind)] or ["redis"]
+    return os.environ.get("KERNELGEN_TEST_SERVER") or kinds[zlib.crc32(test.encode()) % len(kinds)]
 
 
 class Server:
-    """A real redis-server on loopback, with its files in `folder`."""
+    """A real Redis or Valkey on loopback, with its files in `folder`."""
 
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *options, kind=None):
         self.redis = pytest.importorskip("redis")
-        if shutil.which("redis-server") is None:
-            pytest.skip("no redis-server")
+        self.kind = kind or kind_for(os.environ.get("PYTEST_CURRENT_TEST", ""))
+        self.program = find_program(self.kind)
+        if self.program is None:
+            pytest.skip(f"no {self.kind} server")
         folder.mkdir(exist_ok=True)
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
-        self.options = ["--bind", "127.0.0.1", "--port", self.port, "--dir", folder, *options]
-        self.options += ["--save", "", "--hz", 500, "--databases", 64]
+        self.options = ["--bind", "127.0.0.1", "--port", self.port, "--dir", folder]
+        self.options += ["--save", "", "--hz", 500, "--databases", 64, *options]
 
     def url(self, database=0):
         return f"redis://127.0.0.1:{self.port}/{database}"
@@ -34,7 +56,7 @@ class Server:
         return self.redis.Redis.from_url(self.url(database))
 
     def start(self):
-        command = ["redis-server", *map(str, self.options)]
+        command = [self.program, *map(str, self.options)]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         assert any("eady to accept" in line for line in self.process.stdout), "it did not start"
         with self.client() as client:  # nobody reads its log from here on
