@@ -1,0 +1,185 @@
+"""Reads commits while another process writes, with no lock, script or transaction.
+
+A read takes the working rows, then learns which logs there are, then reads those. A row that had
+changed by the first step is in a log by the last.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, cycle
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelgen.stores.base import CHUNK_BYTES, CommitView
+from kernelgen.stores.encoding import decode_records
+from kernelgen.stores.manifest import Manifest, StoreError, UnknownCommit
+from kernelgen.stores.records import RecordLayout
+from kernelgen.stores.server.connection import Command, Connection, Refused
+from kernelgen.stores.server.history import History, log_of
+from kernelgen.stores.server.keys import BUCKETS, Keys, buckets_between, ids_of, runs
+from kernelgen.stores.tensors import pieces
+
+
+class Reader:
+    def __init__(
+        self, server: Connection, keys: Keys, send: Callable[[Sequence[Command]], list[Any]]
+    ) -> None:
+        self._send = send
+        self.server, self.keys, self.place = server, keys, server.place
+        self.history = History()
+        # Writers of formats 1 and 2 change only the last two.
+        self._watched = [keys("version"), keys("manifest"), keys("owner")]
+        self._seen: list[bytes | None] | None = None
+        self._scan_options: list[str] | None = None
+
+    def refresh(self) -> History:
+        self._read([])
+        return self.history
+
+    def _read(self, commands: Sequence[Command]) -> list[Any]:
+        """Run commands, and then bring `history` up to date."""
+        *replies, watched = self._send([*commands, ("MGET", *self._watched)])
+        if watched != self._seen:
+            keys = [*self._watched, self.keys("history"), self.keys("prepared")]
+            *watched, history, prepared = self._send([("MGET", *keys)])[0]
+            self.history, self._seen = self._decode(*watched[1:], history, prepared), watched
+        return replies
+
+    def _decode(self, *texts: bytes | None) -> History:
+        manifest, owner, history, prepared = texts
+        if manifest is None:
+            if history is not None or (owner and self.history.commits):
+                raise StoreError(f"{self.place} is damaged: its manifest is missing")
+            return History()
+        last = Manifest.decode(manifest, self.place)  # which refuses a newer format
+        if history is not None:
+            return History.decode(history, self.place)
+        if last.contents:
+            raise StoreError(f"{self.place} is damaged: its history is missing")
+        following = None if prepared is None else Manifest.decode(prepared, self.place)
+        return History.of_older_format(last, following, (owner or b"").hex())
+
+    def find(self, commit: str) -> Manifest:
+        for manifest in self.history.commits:
+            if manifest.commit == commit:
+                return manifest
+        raise UnknownCommit(f"{self.place} does not keep commit {commit!r}")
+
+    def _at(
+        self, commit: str, read_rows: Callable[[], Any], read_logs: Callable[[list[int]], Any]
+    ) -> tuple[Any, Any]:
+        """Each function must end with a `_read`."""
+        while True:
+            before = self.history.epoch, self.server.name
+            rows = read_rows()
+            logs = read_logs(self.history.logs_from(self.find(commit)))
+            self.find(commit)
+            if before == (self.history.epoch, self.server.name):
+                return rows, logs
+
+    def values(self, commit: str, ids: Tensor) -> list[bytes | None]:
+        parts = list(runs(ids))
+
+        def get(names: Sequence[Callable[[int], str]]) -> list[bytes | None]:
+            commands = [("HMGET", name(bucket), run) for name in names for bucket, run in parts]
+            return list(chain.from_iterable(self._read(commands)))
+
+        values, earlier = self._at(
+            commit,
+            lambda: get([self.keys.rows]),
+            lambda logs: get([partial(self.keys.log, log) for log in logs]),
+        )
+        for position, value in zip(cycle(range(len(ids))), earlier):
+            if value is not None:
+                values[position] = value or None
+        return list(values)
+
+    def ids(self, commit: str, bucket: int) -> Tensor:
+        working, changed = self._at(
+            commit,
+            lambda: self._ids_in([self.keys.rows(bucket)]),
+            lambda logs: self._ids_in([self.keys.log(log, bucket) for log in logs]),
+        )
+        found = [working[~torch.isin(working, changed)]]
+        for part in pieces(changed, self.chunk_rows(commit)):
+            present = [value is not None for value in self.values(commit, part)]
+            found.append(part[torch.tensor(present, device="cpu")])
+        return torch.cat(found).sort().values
+
+    def changed_ids(self, since: str, until: str) -> Iterator[Tensor]:
+        self.refresh()
+        for bucket in BUCKETS:
+            first, stop = sorted(log_of(self.find(commit)) for commit in (since, until))
+            logs = [log for log in reversed(self.history.logs) if first <= log < stop]
+            ids = self._ids_in([self.keys.log(log, bucket) for log in logs])
+            yield from pieces(ids, min(map(self.chunk_rows, (since, until))))  # if both are kept
+
+    def chunk_rows(self, commit: str) -> int:
+        return max(1, CHUNK_BYTES // self.find(commit).layout.bytes)
+
+    def _ids_in(self, hashes: Sequence[str]) -> Tensor:
+        if self._scan_options is None:
+            options = []
+            with suppress(Refused):  # before Redis 7.4, a scan brings the values too
+                self.server.call("HSCAN", self.keys("sizes"), 0, "NOVALUES")
+                options = ["NOVALUES"]
+            self._scan_options = options
+        pages = []
+        for key in hashes:
+            cursor = None
+            while cursor != b"0":
+                command = ("HSCAN", key, cursor or 0, "COUNT", 4096, *self._scan_options)
+                cursor, page = self.server.call(*command)
+                pages.append(b"".join(page if self._scan_options else page[::2]))
+        self.refresh()
+        return ids_of(b"".join(pages))
+
+    def verify(self, commit: str) -> Manifest:
+        """Returns the commit's manifest, with its sightings."""
+        rows, changed = self._at(
+            commit,
+            lambda: self.count(self.keys.all_rows()),
+            lambda logs: self.count(self.keys.all_logs(logs)),
+        )
+        manifest = self.find(commit)
+        if not changed:
+            self.check_rows(rows, manifest)
+        (sightings,) = self._read([("GET", self.keys("sightings", log_of(manifest)))])
+        return self.find(commit).with_sightings(sightings or b"", self.place)
+
+    def count(self, hashes: Sequence[str]) -> int:
+        """The entries of some hashes, each of which must have as many as the writer left in it."""
+        commands = []
+        for key in hashes:
+            noted = ("HGET", self.keys("sizes"), key)
+            commands += [noted, ("HLEN", key), noted]  # the writer may come in between
+        replies = self._read(commands)
+        for at, key in enumerate(hashes):
+            before, size, after = replies[3 * at : 3 * at + 3]
+            if before is not None and before == after and int(before) != size:
+                raise StoreError(f"{self.place} is damaged: another program has changed {key}")
+        return sum(replies[1::3])
+
+    def check_rows(self, found: int, manifest: Manifest) -> None:
+        if found != manifest.rows:
+            raise StoreError(f"{self.place} is damaged: it has {found} of its {manifest.rows} rows")
+
+
+@dataclass(frozen=True)
+class View(CommitView):
+    reader: Reader
+    commit: str
+
+    def get(self, ids: Tensor, layout: RecordLayout) -> Tensor:
+        return decode_records(self.reader.values(self.commit, ids), layout, self.reader.place)
+
+    def ids(self, first: int, last: int) -> Iterator[Tensor]:
+        for bucket in buckets_between(first, last):
+            ids = self.reader.ids(self.commit, bucket)
+            yield from pieces(
+                ids[(ids >= first) & (ids <= last)], self.reader.chunk_rows(self.commit)
+            )
