@@ -7,7 +7,6 @@ changed by the first step is in a log by the last.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, cycle
 from typing import Any
 
@@ -18,7 +17,7 @@ from kernelgen.stores.base import CHUNK_BYTES, CommitView
 from kernelgen.stores.encoding import decode_records
 from kernelgen.stores.manifest import Manifest, StoreError, UnknownCommit
 from kernelgen.stores.records import RecordLayout
-from kernelgen.stores.server.connection import Command, Connection, Refused
+from kernelgen.stores.server.connection import Arguments, Command, Connection, Refused
 from kernelgen.stores.server.history import History, log_of
 from kernelgen.stores.server.keys import BUCKETS, Keys, buckets_between, ids_of, runs
 from kernelgen.stores.tensors import pieces
@@ -34,6 +33,8 @@ class Reader:
         # Writers of formats 1 and 2 change only the last two.
         self._watched = [keys("version"), keys("manifest"), keys("owner")]
         self._seen: list[bytes | None] | None = None
+        self._rows = keys.all_rows()
+        self._present: dict[str, int] = {}  # how many hashes each group had at its last lookup
         self._scan_options: list[str] | None = None
 
     def refresh(self) -> History:
@@ -47,6 +48,7 @@ class Reader:
             keys = [*self._watched, self.keys("history"), self.keys("prepared")]
             *watched, history, prepared = self._send([("MGET", *keys)])[0]
             self.history, self._seen = self._decode(*watched[1:], history, prepared), watched
+            self._present.clear()
         return replies
 
     def _decode(self, *texts: bytes | None) -> History:
@@ -81,17 +83,27 @@ class Reader:
             if before == (self.history.epoch, self.server.name):
                 return rows, logs
 
+    def working_values(self, ids: Tensor) -> list[bytes | None]:
+        return self._look_up([self._rows], list(runs(ids)))
+
+    def _look_up(
+        self, groups: Sequence[list[str]], parts: Sequence[tuple[int, Arguments]]
+    ) -> list[bytes | None]:
+        """Each group has a hash for each bucket. One that was deleted must not read as misses."""
+        commands = [("HMGET", hashes[bucket], run) for hashes in groups for bucket, run in parts]
+        replies = self._read([*commands, *(("EXISTS", *hashes) for hashes in groups)])
+        for hashes, present in zip(groups, replies[len(commands) :], strict=True):
+            if present < self._present.get(hashes[0], len(hashes)):
+                self.count(hashes)
+            self._present[hashes[0]] = present
+        return list(chain.from_iterable(replies[: len(commands)]))
+
     def values(self, commit: str, ids: Tensor) -> list[bytes | None]:
         parts = list(runs(ids))
-
-        def get(names: Sequence[Callable[[int], str]]) -> list[bytes | None]:
-            commands = [("HMGET", name(bucket), run) for name in names for bucket, run in parts]
-            return list(chain.from_iterable(self._read(commands)))
-
         values, earlier = self._at(
             commit,
-            lambda: get([self.keys.rows]),
-            lambda logs: get([partial(self.keys.log, log) for log in logs]),
+            lambda: self._look_up([self._rows], parts),
+            lambda logs: self._look_up([self.keys.all_logs([log]) for log in logs], parts),
         )
         for position, value in zip(cycle(range(len(ids))), earlier):
             if value is not None:
@@ -142,7 +154,7 @@ class Reader:
         """Returns the commit's manifest, with its sightings."""
         rows, changed = self._at(
             commit,
-            lambda: self.count(self.keys.all_rows()),
+            lambda: self.count(self._rows),
             lambda logs: self.count(self.keys.all_logs(logs)),
         )
         manifest = self.find(commit)

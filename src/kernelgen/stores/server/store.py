@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -108,8 +108,7 @@ class ServerStore(DurableStore):
     def get(self, ids: Tensor) -> Tensor:
         if self._lock is None:
             return self.view(self.current.commit).get(ids, self.layout)
-        replies = self._lock.read([("HMGET", self._keys.rows(at), run) for at, run in runs(ids)])
-        return decode_records(list(chain.from_iterable(replies)), self.layout, self.place)
+        return decode_records(self._reader.working_values(ids), self.layout, self.place)
 
     def put(self, ids: Tensor, records: Tensor) -> None:
         keys, head = self._keys, self._head()
