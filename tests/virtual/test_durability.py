@@ -133,9 +133,9 @@ def test_half_a_restore_is_never_committed(places, tmp_path):
         bags.commit()
 
 
-def test_a_dropped_module_gives_up_its_lock_and_commits_nothing(places, tier):
+def test_a_dropped_module_commits_and_gives_up_its_lock(places, tier):
     trained([places.table(tier)], range(10))
-    assert_reopens_at(0, [places.table(tier)])
+    assert_reopens_at(10, [places.table(tier)])
 
 
 def test_one_hundred_kills():
@@ -161,6 +161,7 @@ def test_tables_commit_together_or_not_at_all(places, tier, stage, failing):
     setattr(bags.virtual_table(failing).durable, stage, fail)
     with pytest.raises(StoreError, match="injected"):
         bags.close()
+    bags.close(commit=False)
     assert_reopens_at(5 if stage == "prepare" else 10, tables)
 
 
@@ -400,7 +401,7 @@ def test_closing_commits_a_step_count_that_was_only_set(places):
 
 
 def test_only_a_tables_own_commits_are_cleared_away(places):
-    table = places.table(SSD)
+    table = places.table(SSD, keep_commits=1)
     trained([table], range(2))[0].close()
     (first,) = table.path.glob("commit-*")
     backup = shutil.copytree(first, first.with_suffix(".backup"))

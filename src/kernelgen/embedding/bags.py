@@ -1,7 +1,7 @@
 """The embedding module."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +30,8 @@ from kernelgen.tables.table import Table
 from kernelgen.tables.variable_batch import BatchSizes
 from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks, parameters_of
 from kernelgen.torch_compat.tracing import is_tracing
-from kernelgen.virtual import state_dicts
+from kernelgen.virtual import commit_dicts, state_dicts
+from kernelgen.virtual.history import Commit
 from kernelgen.virtual.row_cache import RowCache
 from kernelgen.virtual.rows import Statistics
 from kernelgen.virtual.rows.virtual import VirtualRows
@@ -60,6 +61,7 @@ class EmbeddingBags(StoringModule):
     """
 
     table_alignment: ClassVar[int] = CACHE_LINE
+    _read_only: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -84,6 +86,11 @@ class EmbeddingBags(StoringModule):
         self.weight = TableHolder()
         store = TableStore(self.weight, tables, features, self.table_alignment)
         self.engine = Engine(store, pooling, bad_ids, torch.empty(0, device=device).device)
+        self._read_only = tuple(r.name for r in self._virtual_tables() if r.table.read_only)
+        for name in self._read_only:
+            parameters_of(self.weight)[name].requires_grad_(False)
+        if self.engine.cache is not None:
+            self.engine.cache.saving.commit_after(self.engine)
         self.reset_parameters()
         self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
 
@@ -128,6 +135,8 @@ class EmbeddingBags(StoringModule):
         check_tensors(indices, offsets, per_sample_weights)
         if per_sample_weights is not None and self.pooling == "max":
             raise ValueError('per_sample_weights cannot be used with pooling="max"')
+        if self._read_only and torch.is_grad_enabled():
+            self._refuse_training()
         return (torch_ops.forward if is_tracing() else Engine.forward)(
             self.engine,
             indices,
@@ -175,7 +184,10 @@ class EmbeddingBags(StoringModule):
     @property
     def virtual(self) -> object:
         """Only for checkpoint tools. `virtual_table` gives a table's rows."""
-        return state_dicts.key_paths(self._virtual_tables())
+        paths = state_dicts.key_paths(self._virtual_tables())
+        for parts in vars(paths).values():
+            setattr(parts, commit_dicts.COMMIT, None)
+        return paths
 
     def table_index(self, table: int | str) -> int:
         return index_of(table, self._indices)
@@ -213,14 +225,45 @@ class EmbeddingBags(StoringModule):
         if self.engine.cache is not None:
             self.engine.cache.flush()
 
-    def commit(self) -> None:
-        """Make the virtual tables' rows, optimizer state and step durable, all or none."""
-        self._cache_for("commit").saving.commit()
+    def commit(self, tag: str | None = None) -> str:
+        """Make the virtual tables' rows, optimizer state and step durable, all or none.
+
+        Returns the commit's id. A `tag` is a second name for it, until a later commit takes that.
+        """
+        return self._cache_for("commit").saving.commit(tag)
+
+    def commits(self) -> list[Commit]:
+        """Those that are kept, oldest first."""
+        return self._cache_for("commit").saving.commits()
+
+    @property
+    def current_commit(self) -> str | None:
+        """The id of the commit that was last opened, made or checked out."""
+        return self.engine.cache.saving.current_commit() if self.engine.cache else None
+
+    def checkout(self, commit: str | None = None) -> None:
+        """Take the virtual tables to the commit with this id or tag, or else to the last one.
+
+        A writer rolls back, with its optimizer's state and step, and that becomes the last commit.
+        """
+        saving = self._cache_for("check out").saving
+        saving.checkout(saving.wanting(commit), self.drop_gradients)
+
+    def drop_gradients(self) -> None:
+        """Those that wait for the fused optimizer's step."""
+        if self.engine.updater is not None:
+            self.engine.updater.recorder.discard()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     def close(self, commit: bool = True) -> None:
         """Commit the tables that have a path or url, then release all.
 
-        If the commit finds no room, all stay open. After any other failure they are released.
+        If the commit fails, all stay open for another try, unless a store has lost its rows.
         """
         if self.engine.cache is not None:
             self.engine.cache.saving.close(commit)
@@ -234,8 +277,7 @@ class EmbeddingBags(StoringModule):
         """Replace the virtual tables by those of a snapshot, which any tier may have written."""
         with self.engine.lock:
             self._cache_for("restore").saving.restore(Path(path).expanduser())
-            if self.engine.updater is not None:
-                self.engine.updater.recorder.discard()
+            self.drop_gradients()
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -243,7 +285,8 @@ class EmbeddingBags(StoringModule):
         """torch would load the tables that are there before it complained of the others."""
         if strict and isinstance(state_dict, Mapping) and not has_load_hooks(self):
             own = [f"weight.{table.name}" for table in self.tables if isinstance(table, Table)]
-            own += state_dicts.keys_of(self._virtual_tables(), _ROWS)
+            commits = commit_dicts.keys_of(self.engine.cache, state_dict, _ROWS)
+            own += [*commits.values(), *state_dicts.keys_of(self._tables_besides(commits), _ROWS)]
             empty = {f"weight.{rows.name}" for rows in self._virtual_tables()}
             saved = [k for k in state_dict if k.startswith(("weight.", _ROWS)) and k not in empty]
             refuse_checkpoint(wrong_names(own, saved), RuntimeError)
@@ -270,16 +313,24 @@ class EmbeddingBags(StoringModule):
         self.check()
         super().save_tensors(saved, prefix, keep_vars)
         self.flush()
-        saved.update(state_dicts.save_rows(self._virtual_tables(), prefix + _ROWS))
+        commits = commit_dicts.save(self.engine.cache)
+        saved.update({commit_dicts.key_of(name, prefix + _ROWS): c for name, c in commits.items()})
+        saved.update(state_dicts.save_rows(self._tables_besides(commits), prefix + _ROWS))
 
     @uninterrupted
     def load_tensors(self, loading: Loading) -> None:
         saved, prefix = loading.saved, loading.prefix
         check_tables(self.weight, saved, f"{prefix}weight.")
+        cache, own_prefix = self.engine.cache, prefix + _ROWS
+        keys = commit_dicts.keys_of(cache, saved, own_prefix)
         taken = state_dicts.take_rows(
-            self._virtual_tables(), saved, prefix + _ROWS, loading.missing
+            self._tables_besides(keys), saved, own_prefix, loading.missing
         )
+        for rows, _ in taken:
+            rows.check_writable()
         with self.engine.lock:
+            commits = commit_dicts.take(keys, saved, loading.missing)
+            commit_dicts.checked_load(cache, commits, self.drop_gradients)()
             for rows, parts in taken:
                 state_dicts.load_rows(rows, parts)
             load_tables(self.weight, saved, f"{prefix}weight.", loading.assigns)
@@ -294,6 +345,17 @@ class EmbeddingBags(StoringModule):
     @cached_property
     def _indices(self) -> dict[str, int]:
         return indices_by_name(self.tables)
+
+    def _refuse_training(self) -> None:
+        for name in self._read_only:
+            if parameters_of(self.weight)[name].requires_grad:
+                raise RuntimeError(
+                    f"table {name!r} is read-only, so it cannot be trained. Freeze it again with "
+                    f'get_parameter("weight.{name}").requires_grad_(False)'
+                )
+
+    def _tables_besides(self, names: Collection[str]) -> list[VirtualRows]:
+        return [rows for rows in self._virtual_tables() if rows.name not in names]
 
     def _virtual_tables(self) -> list[VirtualRows]:
         return list(self.engine.cache.virtual.values()) if self.engine.cache else []

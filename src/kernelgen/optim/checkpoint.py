@@ -6,7 +6,7 @@ are not a spec's own have a space in them, which no name in a spec can have.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -20,6 +20,7 @@ from kernelgen.tables.optimizer_state import Progress
 FORMAT = 2
 RULE = "fused rule"  # in each param group: what chooses the kernel
 ROWS = "virtual rows"  # in a virtual table's state: its ids, and each one's states
+COMMIT = "virtual commit"  # in place of those: the commit that has them
 _PROGRESS = {"step count": "step", "rounding seed": "seed", "last sweep": "swept"}
 _PARTS_OF_1 = ("optimizer", "switches", "stochastic_rounding", "step", "seed", "swept")
 
@@ -33,6 +34,7 @@ class Checkpoint:
     states: dict[str, dict[str, Any]]
     progress: dict[str, Progress]
     rows: dict[str, Any]
+    commits: dict[str, Any] = field(default_factory=dict)
 
 
 def describe(rule: Optimizer, stochastic_rounding: bool) -> dict[str, Any]:
@@ -46,7 +48,7 @@ def describe(rule: Optimizer, stochastic_rounding: bool) -> dict[str, Any]:
 
 def progress_entries(progress: Mapping[str, Any]) -> dict[str, Tensor]:
     """As tensors, which checkpoint tools load in place."""
-    return {key: torch.tensor(progress[field], device="cpu") for key, field in _PROGRESS.items()}
+    return {key: torch.tensor(progress[name], device="cpu") for key, name in _PROGRESS.items()}
 
 
 def plain(value: Any) -> Any:
@@ -92,4 +94,6 @@ def _parse_2(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> Checkpoi
                 found.progress[table] = Progress(step=step, seed=seed, swept=swept, states={})
                 if ROWS in own:
                     found.rows[table] = own.pop(ROWS)
+                if COMMIT in own:
+                    found.commits[table] = own.pop(COMMIT)
     return found

@@ -25,7 +25,7 @@ from kernelgen.tables.optimizer_state import OptimizerState
 from kernelgen.torch_compat.optimizers import BareOptimizer
 from kernelgen.torch_compat.storage import with_own_storage
 from kernelgen.torch_compat.tracing import is_tracing, never_compiled, only_inlined, refuse_tracing
-from kernelgen.virtual import state_dicts
+from kernelgen.virtual import commit_dicts, state_dicts
 from kernelgen.virtual.rows.virtual import VirtualRows
 
 
@@ -168,6 +168,7 @@ class FusedOptimizer(BareOptimizer):
         self.bags.check()
         with self.bags.engine.lock:
             own, virtual, groups = self.state, self._virtual_tables(), []
+            commits = commit_dicts.save(self.bags.engine.cache)
             state: dict[int, dict[str, Any]] = {}
             for group in self.updater.groups:
                 keys = list(range(len(state), len(state) + len(group["params"])))
@@ -180,7 +181,9 @@ class FusedOptimizer(BareOptimizer):
                         field: with_own_storage(value) if isinstance(value, Tensor) else value
                         for field, value in own[parameter].items()
                     }
-                    if name in virtual:
+                    if name in commits:
+                        state[key][checkpoint.COMMIT] = commits[name]
+                    elif name in virtual:
                         state[key][checkpoint.ROWS] = state_dicts.save_states(virtual[name])
         return {"format": checkpoint.FORMAT, "state": state, "param_groups": groups}
 
@@ -209,7 +212,11 @@ class FusedOptimizer(BareOptimizer):
         shapes = {key: tuple(view.shape) for key, view in views.items()}
         refuse_checkpoint(wrong_names(views, values) + wrong_shapes(shapes, values))
         virtual = [rows for name, rows in self._virtual_tables().items() if name in loaded]
+        virtual = [rows for rows in virtual if rows.name not in saved.commits]
         state_dicts.check_states(virtual, saved.rows)
+        for rows in virtual:
+            rows.check_writable()
+        check_out = commit_dicts.checked_load(self.bags.engine.cache, saved.commits, self.zero_grad)
         rule = self.rule.configured({**saved.groups[0], **saved.rule.get("switches", {})}, {})
         groups = self._checked_groups(rule, saved.groups)
         for name, progress in saved.progress.items():
@@ -229,6 +236,7 @@ class FusedOptimizer(BareOptimizer):
         @uninterrupted
         def load() -> None:
             with self.bags.engine.lock, torch.no_grad():
+                check_out()
                 for rows in virtual:
                     state_dicts.load_states(rows, saved.rows[rows.name])
                 finishing(load_tensors)

@@ -125,12 +125,6 @@ class DurableStore(Store):
     def committed(self) -> Manifest | None:
         return self.history[-1] if self.history else None
 
-    @committed.setter
-    def committed(self, manifest: Manifest | None) -> None:
-        self.history = [] if manifest is None else [manifest]
-        if manifest is not None:
-            self.current = manifest
-
     def find(self, commit: str) -> Manifest:
         for manifest in self.history:
             if manifest.commit == commit:
@@ -159,7 +153,8 @@ class DurableStore(Store):
         It drops no commit. After a failure it is called again, even if it did get that far.
         """
 
-    def drop(self, commits: Collection[str]) -> None:  # noqa: B027
+    @abstractmethod
+    def drop(self, commits: Collection[str]) -> None:
         """Take commits out of `history`, and free their room. They may be any but the last.
 
         The others can still be viewed, checked out and compared. After a failure or a crash, each
@@ -173,20 +168,21 @@ class DurableStore(Store):
         """
         self.find(commit)
 
+    @abstractmethod
     def checkout(self, commit: str) -> None:
         """Make the working rows those of a commit, and set `current`. `layout` is left as it is.
 
         `history` does not change, so a crash still leads back to the last commit. After a failure
         a reader is where it was, and a writer's working rows are undefined until a call succeeds.
         """
-        raise NotImplementedError
 
-    def refresh(self) -> None:  # noqa: B027
+    def refresh(self) -> None:
         """Read a reader's `history` again. Its working rows stay, even if their commit is gone."""
 
-    def view(self, commit: str) -> CommitView:
-        raise NotImplementedError
+    @abstractmethod
+    def view(self, commit: str) -> CommitView: ...
 
+    @abstractmethod
     def changed_ids(self, since: str, until: str) -> Iterator[Tensor]:
         """Every id whose record differs between two commits, either of which may be the earlier.
 
@@ -194,7 +190,6 @@ class DurableStore(Store):
         which none is empty. Memory is bounded, and time follows the number of ids. A commit or a
         drop between two chunks leaves the result right, or raises `UnknownCommit`.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kernelgen.stores.base import DurableStore
+from kernelgen.stores.base import DurableStore, import_extra
 from kernelgen.tables.tiers import DEFAULT_CACHE_BYTES
 from kernelgen.tables.virtual_table import VirtualTable
 
@@ -15,9 +15,13 @@ def connect(table: VirtualTable) -> DurableStore | None:
             return ServerStore(table.url, str(table.name), read_only=True)
         return ServerStore(table.url, str(table.name))
     if table.path is not None:
-        from kernelgen.stores.rocks import RocksStore
+        import_extra("rocksdict", "ssd", "a virtual table with a path")
+        from kernelgen.stores.rocks import RocksReader, RocksWriter
 
+        path, may_use_spare = Path(table.path), table.commit is not None
+        if table.read_only:
+            return RocksReader(path, may_use_spare)
         # RocksDB keeps two write buffers, and they must not dwarf the cache.
         budget = (table.cache_rows or 0) * table.tier.row_bytes or 8 * DEFAULT_CACHE_BYTES
-        return RocksStore(Path(table.path), min(max(budget // 16, 16 << 20), 256 << 20))
+        return RocksWriter(path, may_use_spare, min(max(budget // 16, 16 << 20), 256 << 20))
     return None

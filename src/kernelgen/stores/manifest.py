@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -111,6 +112,17 @@ class Manifest:
             return cls(**body | {"layout": RecordLayout.from_json(body["layout"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise StoreError(f"the manifest of {place} is damaged: {error}") from None
+
+
+def describe(commits: Sequence[Manifest]) -> str:
+    names = (each.id + (f" ({each.tag})" if each.tag else "") for each in commits if each.id)
+    return ", ".join(dict.fromkeys(names))
+
+
+def advice_on_damage(whole: Sequence[Manifest]) -> str:
+    """Ends the message about a commit that cannot be opened, given those that can."""
+    advice = ". These commits can be opened with VirtualTable(commit=...), oldest first: "
+    return advice + describe(whole) if describe(whole) else ""
 
 
 def _checksum(body: dict[str, Any]) -> int:

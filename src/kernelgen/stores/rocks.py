@@ -2,196 +2,295 @@
 
 import os
 import shutil
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelgen.stores.base import DurableStore, import_extra
-from kernelgen.stores.encoding import decode_ids, decode_records, encode_ids, encode_records
+from kernelgen.stores.base import CHUNK_BYTES, DurableStore
+from kernelgen.stores.changed_ids import ChangedIds, Run, RunFolder
+from kernelgen.stores.database import Database, open_for_reading, open_for_writing, reporting
 from kernelgen.stores.folder import Folder
+from kernelgen.stores.folder_lock import FolderLock
 from kernelgen.stores.manifest import Manifest, StoreError, StoreFull
 from kernelgen.stores.tensors import pieces
 
-_ROWS_PER_CALL = 1024  # so that their Python objects stay in the processor's cache
 _MOST_READERS = 8
 _first_process: dict[str, int] = {}
 
 
-class RocksStore(DurableStore):
-    def __init__(self, path: Path, buffer_bytes: int) -> None:
-        self._rocks = import_extra("rocksdict", "ssd", "a virtual table with a path")
+class _RocksStore(DurableStore):
+    """`may_use_spare` allows the copy of a damaged manifest, which may lack the last commit."""
+
+    def __init__(self, path: Path, may_use_spare: bool) -> None:
         if _first_process.setdefault("id", os.getpid()) != os.getpid():
             raise StoreError(
                 f"cannot open {path} in a fork of a process that has used RocksDB, whose threads "
                 'do not survive a fork. Start this process with the "spawn" method'
             )
-        self.place = str(path)
-        self._buffer_bytes = buffer_bytes
-        self._db: Any = None
+        self.place, self.prepared, self._may_use_spare = str(path), None, may_use_spare
+        self._folder = Folder(path)
+        self._runs = RunFolder(self._folder.changes)
+        self._database: Database | None = None
         self._readers = ThreadPoolExecutor(
             min(_MOST_READERS, os.cpu_count() or 1), "kernelgen-read"
         )
-        self._write_options = self._rocks.WriteOptions()
-        self._write_options.disable_wal = True
-        with self._reporting("open"):
-            self._folder = Folder(path)
-        try:
-            self.committed, self.prepared = self._folder.manifests()
-            if self.committed is not None:
-                self._folder.verify(self.committed)
-        except BaseException:
-            self._folder.unlock()
-            raise
 
-    def open(self, manifest: Manifest) -> None:
-        with self._reporting("open"):
-            if self.committed is None:
-                self._folder.create(manifest)
-                self.committed = manifest
-            self.layout, self.prepared = self.committed.layout, None
-            self._folder.restart_work(self.committed)
-            self._db = self._rocks.Rdict(str(self._folder.work), self._options())
-
-    def _options(self) -> Any:
-        """For point reads of values that do not compress."""
-        rocks = self._rocks
-        blocks = rocks.BlockBasedOptions()
-        blocks.set_block_size(2048)
-        blocks.set_data_block_index_type(rocks.DataBlockIndexType.binary_and_hash())
-        blocks.set_index_block_restart_interval(16)  # shrinks the index, which stays in memory
-        blocks.set_bloom_filter(10, False)
-        blocks.disable_cache()  # the slab is the cache
-        options = rocks.Options(raw_mode=True)
-        options.create_if_missing(True)
-        options.set_block_based_table_factory(blocks)
-        options.set_compression_type(rocks.DBCompressionType.none())
-        options.set_write_buffer_size(self._buffer_bytes)
-        options.set_memtable_prefix_bloom_ratio(0.02)
-        options.set_memtable_whole_key_filtering(True)
-        options.set_target_file_size_base(256 << 20)
-        # Tiered merges rewrite a row far less often than levels do.
-        merges = rocks.UniversalCompactOptions()
-        merges.min_merge_width, merges.size_ratio = 4, 50
-        options.set_universal_compaction_options(merges)
-        options.set_compaction_style(rocks.DBCompactionStyle.universal())
-        options.set_level_zero_file_num_compaction_trigger(8)
-        options.set_level_zero_slowdown_writes_trigger(24)
-        options.set_level_zero_stop_writes_trigger(36)
-        options.set_keep_log_file_num(1)
-        return options
+    @property
+    def _rows(self) -> Database:
+        if self._database is None:
+            raise StoreError(f"{self.place} is closed, or failed to check out a commit")
+        return self._database
 
     def get(self, ids: Tensor) -> Tensor:
-        records = torch.empty(len(ids), self.layout.words, dtype=torch.int64, device="cpu")
-        parts = list(_parts(ids, records))
-        with self._reporting("read"):
-            if len(parts) == 1:
-                self._read(*parts[0])
-            else:
-                for read in wait([self._readers.submit(self._read, *part) for part in parts]).done:
-                    read.result()
-        return records
-
-    def _read(self, ids: Tensor, records: Tensor) -> None:
-        """rocksdict releases the GIL. NumPy copies, since torch would start threads of its own."""
-        values = self._db.get(encode_ids(ids))
-        records.numpy()[:] = decode_records(values, self.layout, self.place).numpy()
-
-    def put(self, ids: Tensor, records: Tensor) -> None:
-        with self._reporting("write"):
-            self._check_room(len(ids))
-            for part, values in _parts(ids, records):
-                batch = self._rocks.WriteBatch(raw_mode=True)
-                deque(map(batch.put, encode_ids(part), encode_records(values)), maxlen=0)
-                self._db.write(batch, self._write_options)
-
-    def erase(self, ids: Tensor) -> None:
-        with self._reporting("write"):
-            self._check_room(len(ids))
-            batch = self._rocks.WriteBatch(raw_mode=True)
-            deque(map(batch.delete, encode_ids(ids)), maxlen=0)
-            self._db.write(batch, self._write_options)
+        return self._rows.get(ids, self.layout)
 
     def ids(self, first: int, last: int) -> Iterator[Tensor]:
-        start, end = encode_ids(torch.tensor([first, last], device="cpu"))
-        while keys := self._keys(start, end):
-            yield decode_ids(b"".join(keys))
-            start = keys[-1] + b"\0"
+        """Each chunk is sought anew, since a checkout between two replaces the database."""
+        while first <= last:
+            self._rows.chunk_rows = self.chunk_rows
+            if (chunk := next(self._rows.ids(first, last), None)) is None:
+                return
+            yield chunk
+            first = int(chunk[-1]) + 1
 
-    def _keys(self, start: bytes, end: bytes) -> list[bytes]:
-        """A cursor keeps the database open, so none outlives this call."""
-        keys: list[bytes] = []
-        limit = self.chunk_rows
-        with self._reporting("read"):
-            cursor = self._db.iter()
-            try:
-                cursor.seek(start)
-                while len(keys) < limit and cursor.valid() and (key := cursor.key()) <= end:
-                    keys.append(key)
-                    cursor.next()
-                cursor.status()
-            finally:
-                del cursor
-        return keys
+    def view(self, commit: str) -> Database:
+        with self._using("read", commit):
+            return self._open_commit(self.find(commit))[0]
 
-    def prepare(self, manifest: Manifest) -> None:
-        assert self.committed is not None
-        with self._reporting("commit to"):
-            self._folder.remove_other_commits(self.committed)
-            self._check_room(0)
-            self._db.flush()
-            checkpoint = self._folder.checkpoint_of(manifest)
-            self._rocks.Checkpoint(self._db).create_checkpoint(str(checkpoint))
-            self.prepared = self._folder.prepare(manifest)
+    def _open_commit(
+        self, manifest: Manifest, holds_files: bool = True
+    ) -> tuple[Database, Manifest]:
+        """Also gives the manifest with its sightings."""
+        self._folder.verify(manifest)
+        handle = open_for_reading(self._folder.files_of(manifest), holds_files)
+        chunk_rows = max(1, CHUNK_BYTES // manifest.layout.bytes)
+        # Again, since RocksDB passes over some files that go missing as it opens them.
+        return Database(handle, self.place, self._readers, chunk_rows), self._folder.verify(
+            manifest
+        )
 
-    def _check_room(self, more_rows: int) -> None:
-        """Once RocksDB itself has met a full disk, it takes no more writes until it is reopened."""
-        rows = more_rows + self._total("num-entries-active-mem-table", "num-entries-imm-mem-tables")
-        needed = rows * (self.layout.bytes + 64) + (256 << 10)
-        if shutil.disk_usage(self._folder.work).free < needed:
-            raise StoreFull(f"cannot write {self.place}: No space left on device")
+    def changed_ids(self, since: str, until: str) -> Iterator[Tensor]:
+        with self._using("compare the commits of", since, until):
+            while True:
+                runs = self._runs_between(since, until)
+                try:
+                    block = next(blocks := self._runs.union(runs), None)
+                    break
+                except FileNotFoundError:  # the writer may have merged it into another
+                    self.refresh()
+                    if self._runs_between(since, until) == runs:
+                        raise
+            while block is not None:
+                yield from pieces(torch.from_numpy(block), self.chunk_rows)
+                block = next(blocks, None)
 
-    def publish(self) -> None:
-        assert self.prepared is not None
-        with self._reporting("commit to"):
-            self._folder.verify(self.prepared)
-            self._folder.publish(self.prepared)
-        self.committed, self.prepared = self.prepared, None
+    def _runs_between(self, one: str, other: str) -> list[Run]:
+        start, stop = sorted(self.history.index(self.find(each)) for each in (one, other))
+        return _runs_of(self.history[start + 1 : stop + 1])
+
+    @contextmanager
+    def _using(self, action: str, *commits: str) -> Iterator[None]:
+        """Tells a commit that the writer has dropped from one that is damaged."""
+        try:
+            with reporting(action, self.place):
+                yield
+        except StoreError:
+            self.refresh()
+            for commit in commits:
+                self.find(commit)
+            raise
+
+    def _replace_database(self, database: Database | None) -> None:
+        earlier, self._database = self._database, database
+        if earlier is not None:
+            earlier.close()
 
     def close(self) -> None:
         self._readers.shutdown(wait=False)
-        if self._db is not None:
-            with suppress(Exception):  # all that it can fail to write is about to be removed
-                self._db.close()
-            self._db = None
-            shutil.rmtree(self._folder.work, ignore_errors=True)
-        self._folder.unlock()
+        self._replace_database(None)
 
     @property
     def memory_bytes(self) -> int:
-        return self._total("size-all-mem-tables", "estimate-table-readers-mem")
+        return self._rows.total("size-all-mem-tables", "estimate-table-readers-mem")
 
     @property
     def stored_bytes(self) -> int:
-        return self._total("total-sst-files-size")
-
-    def _total(self, *properties: str) -> int:
-        return sum(self._db.property_int_value(f"rocksdb.{name}") for name in properties)
-
-    @contextmanager
-    def _reporting(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except StoreError:
-            raise
-        except Exception as error:  # rocksdict raises the base class
-            raise StoreError(f"cannot {action} {self.place}: {error}") from error
+        return self._rows.total("total-sst-files-size")
 
 
-def _parts(ids: Tensor, records: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    return zip(pieces(ids, _ROWS_PER_CALL), pieces(records, _ROWS_PER_CALL), strict=True)
+class RocksReader(_RocksStore):
+    """It holds its commit's files open, so it does not miss them when the writer removes them."""
+
+    def __init__(self, path: Path, may_use_spare: bool) -> None:
+        super().__init__(path, may_use_spare)
+        self._verified: tuple[Database, Manifest] | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        with reporting("open", self.place):
+            history = self._folder.history(self._may_use_spare)
+        if not history:
+            raise StoreError(f"there is no virtual table to read in {self.place}")
+        self.history = history
+
+    def open(self, manifest: Manifest, commit: str | None = None) -> None:
+        self.checkout(self.history[-1].commit if commit is None else commit)
+        self.layout = self.current.layout
+
+    def verify(self, commit: str) -> None:
+        """It stays open, so that a checkout of several tables cannot fail half way."""
+        if self._verified is None or self._verified[1].commit != commit:
+            with self._using("open", commit):
+                self._verified = self._open_commit(self.find(commit))
+
+    def checkout(self, commit: str) -> None:
+        self.verify(commit)
+        assert self._verified is not None
+        (database, self.current), self._verified = self._verified, None
+        self._replace_database(database)
+
+    def close(self) -> None:
+        self._verified = None
+        super().close()
+
+    def _refuse(self, *arguments: object) -> None:
+        raise StoreError(f"{self.place} is open read-only")
+
+    put = erase = prepare = publish = drop = _refuse  # type: ignore[assignment]
+
+
+class RocksWriter(_RocksStore):
+    def __init__(self, path: Path, may_use_spare: bool, buffer_bytes: int) -> None:
+        super().__init__(path, may_use_spare)
+        self._buffer_bytes = buffer_bytes
+        self._is_recorded = True  # whether the folder lists no more than `history`
+        # Together, the ids whose working records may differ from those of the last commit.
+        self._changed = ChangedIds(self._runs)
+        self._sealed: list[Run] = []  # up to the last `prepare`
+        with reporting("open", self.place):
+            self._folder.make()
+            self._lock = FolderLock(path)
+            try:
+                self._folder.history(may_use_spare)  # a folder of other files gets no lock file
+                self._lock.exclude_other_hosts()
+                self.history = self._folder.history(may_use_spare)
+                self.prepared = self._folder.prepared()
+            except BaseException:
+                self._lock.release()
+                raise
+
+    def open(self, manifest: Manifest, commit: str | None = None) -> None:
+        if not self.history or self._may_use_spare:
+            history = self.history or [replace(manifest, contents={"files": {}, "changed": []})]
+            with reporting("open", self.place):
+                self._folder.record(history)
+            self.history = history
+        self.checkout(self.history[-1].commit if commit is None else commit)
+        self.layout = self.current.layout
+
+    def verify(self, commit: str) -> None:
+        self.view(commit).close()
+
+    def checkout(self, commit: str) -> None:
+        with reporting("open", self.place):
+            manifest = self._folder.verify(self.find(commit))
+            self._replace_database(None)
+            self._folder.restart_work(manifest)
+            self.prepared, self._sealed = None, []
+            later = self._runs_between(commit, self.history[-1].commit)
+            self._changed = ChangedIds(self._runs, later)
+            self._clear_away()
+            handle = open_for_writing(self._folder.work, self._buffer_bytes)
+        self._database, self.current = Database(handle, self.place, self._readers, 1), manifest
+
+    def put(self, ids: Tensor, records: Tensor) -> None:
+        with reporting("write", self.place):
+            self._begin_write(ids)
+            self._rows.put(ids, records)
+
+    def erase(self, ids: Tensor) -> None:
+        with reporting("write", self.place):
+            self._begin_write(ids)
+            self._rows.erase(ids)
+
+    def _begin_write(self, ids: Tensor) -> None:
+        self._check_room(len(ids))
+        is_compared = self.history[-1].commit or self.prepared  # the first has none before it
+        if is_compared and self._changed.add(ids.numpy()):
+            self._clear_away()
+
+    def _check_room(self, more_rows: int) -> None:
+        """Once RocksDB itself has met a full disk, it takes no writes for some time."""
+        buffered = self._rows.total("num-entries-active-mem-table", "num-entries-imm-mem-tables")
+        needed = (more_rows + buffered) * (self.layout.bytes + 64) + (256 << 10)
+        if shutil.disk_usage(self._folder.work).free < needed:
+            raise StoreFull(f"cannot write {self.place}: No space left on device")
+
+    def prepare(self, manifest: Manifest) -> None:
+        with reporting("commit to", self.place):
+            self.prepared = None
+            self._clear_away()
+            self._check_room(0)
+            self._changed.spill()
+            self._sealed = self._runs.compact(self._sealed + self._changed.runs)
+            self._changed.runs = []
+            self._folder.sync_changes(run.name for run in self._sealed)
+            self._rows.write_checkpoint(self._folder.checkpoint_of(manifest))
+            contents = {"files": self._folder.seal(manifest), "changed": self._sealed}
+            manifest = replace(manifest.without_sightings(), contents=contents)
+            self._open_commit(manifest, holds_files=False)[0].close()
+            self._folder.prepare([*self.history, manifest])
+            self.prepared = manifest
+
+    def publish(self) -> None:
+        if self.prepared is None:  # an earlier try got this far
+            return
+        history = [*self.history, self.prepared]
+        with reporting("commit to", self.place):
+            current = self._folder.verify(self.prepared)
+            self._folder.publish(history)
+        self.history, self.current, self.prepared, self._sealed = history, current, None, []
+
+    def drop(self, commits: Collection[str]) -> None:
+        kept: list[Manifest] = []
+        runs: list[Run] = []
+        with reporting("drop commits of", self.place):
+            for manifest in self.history:
+                runs += _runs_of([manifest])  # those of a dropped commit pass to the next
+                if manifest.commit not in commits:
+                    runs = self._runs.compact(runs) if kept else []
+                    kept.append(replace(manifest, contents=manifest.contents | {"changed": runs}))
+                    runs = []
+            if merged := set(_runs_of(kept)) - set(_runs_of(self.history)):
+                self._folder.sync_changes(run.name for run in merged)
+            self._is_recorded, self.history = False, kept
+            self._clear_away()
+
+    def _clear_away(self) -> None:
+        """Remove the files that nothing refers to."""
+        if not self._is_recorded:
+            self._folder.record(self.history)
+            self._is_recorded = True
+        needed = self.history + ([self.prepared] if self.prepared else [])
+        self._folder.remove_other_commits(needed)
+        self._runs.remove_others(_runs_of(needed) + self._sealed + self._changed.runs)
+
+    def close(self) -> None:
+        was_open = self._database is not None
+        super().close()
+        if was_open:
+            shutil.rmtree(self._folder.work, ignore_errors=True)
+        self._lock.release()
+
+    @property
+    def is_lost(self) -> bool:
+        return self._database is None or self._database.has_failed
+
+
+def _runs_of(commits: Iterable[Manifest]) -> list[Run]:
+    return [Run(*run) for manifest in commits for run in manifest.contents["changed"]]

@@ -68,11 +68,11 @@ class VirtualTable:
         check_optional_integer(self, "padding_id", FIRST_ID, LAST_ID)
         check_optional_integer(self, "seed", FIRST_ID, LAST_ID)
         self._check_location()
-        self._check_commits()
         if self.init_range is not None:
             object.__setattr__(self, "init_range", _range(self.init_range))
         if not isinstance(self.eviction, Eviction | None):
             raise TypeError(f"eviction must be an Eviction, got {type(self.eviction).__name__}")
+        self._check_commits()
 
     @property
     def backend_type(self) -> BackendType:
@@ -116,6 +116,8 @@ class VirtualTable:
         ):
             if is_given and self.path is None and self.url is None:
                 raise ValueError(f"{option} needs a path or a url, where the commits are")
+        if self.read_only:  # so that a reader can be described as its writer is
+            object.__setattr__(self, "eviction", None)
 
 
 def commit_name(option: str, name: object) -> str | None:

@@ -1,112 +1,285 @@
-"""Opens and commits several stores as one.
+"""Opens, commits and rolls back several stores as one.
 
 Every store prepares before any publishes. So if one has published a commit, the others still hold
-it as prepared, and opening them together completes it.
+it as prepared, and opening them together completes it. Every store publishes before any drops an
+old commit, so readers always find one that all of them hold.
 """
 
 import gc
+import time
 import uuid
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import Any
 
 from kernelgen.runtime.interrupts import atomic_no_grad
 from kernelgen.stores.base import DurableStore
 from kernelgen.stores.connect import connect
-from kernelgen.stores.manifest import Manifest, StoreError, StoreInUse
+from kernelgen.stores.manifest import (
+    Manifest,
+    StoreError,
+    StoreInUse,
+    UnknownCommit,
+    advice_on_damage,
+)
 from kernelgen.tables.virtual_table import VirtualTable
+from kernelgen.virtual import exits, history
 from kernelgen.virtual.rows.virtual import VirtualRows
 from kernelgen.virtual.turns import Turns
+
+_MOST_TRIES = 100  # to catch up with a writer
+
+
+class Stores:
+    """Stores by table name. `call(table, function, *arguments)` runs on that store's thread."""
+
+    def __init__(self, stores: Mapping[str, DurableStore], call: Callable[..., Any]) -> None:
+        self.stores, self._call = stores, call
+
+    def histories(self) -> dict[str, list[Manifest]]:
+        return {name: list(store.history) for name, store in self.stores.items()}
+
+    def refresh(self) -> None:
+        for name, store in self.stores.items():
+            self._call(name, store.refresh)
+
+    def verify(self, chosen: Mapping[str, Manifest]) -> None:
+        for table, manifest in chosen.items():
+            try:
+                self._verify(table, manifest)
+            except UnknownCommit:
+                raise
+            except StoreError as error:
+                whole = [each for each in self.stores[table].history if self._opens(table, each)]
+                raise type(error)(f"{error}{advice_on_damage(whole)}") from error
+
+    def follow(self, wanted: Mapping[str, str | None], use: Callable[..., None]) -> None:
+        """Give `use` the commits for readers, which a writer may drop at any moment."""
+        for tries in range(1, _MOST_TRIES + 1):
+            seen = self.histories()
+            try:
+                chosen = history.choose(seen, wanted, is_live=True)
+                self.verify(chosen)
+                return use(chosen)
+            except StoreError:
+                self.refresh()
+                if self.histories() == seen or tries == _MOST_TRIES:
+                    raise
+
+    def _verify(self, table: str, manifest: Manifest) -> None:
+        if manifest is not (store := self.stores[table]).prepared:  # `publish` verifies that
+            self._call(table, store.verify, manifest.commit)
+
+    def _opens(self, table: str, manifest: Manifest) -> bool:
+        try:
+            for name in self.stores.keys() & {table, *manifest.peers}:
+                self._verify(name, manifest)
+        except StoreError:
+            return False
+        return True
 
 
 def open_tables(tables: Sequence[VirtualTable], turns: Turns) -> list[VirtualRows]:
     """No store changes until all have been locked and checked."""
+    named = {str(table.name): table for table in tables}
+    exits.finish_dropped()
     with ExitStack() as on_failure:
         stores: dict[str, DurableStore] = {}
-        for table in tables:
+        for name, table in named.items():
             if (store := _connect(table)) is not None:
                 on_failure.callback(store.close)
-                stores[str(table.name)] = store
+                stores[name] = store
                 if store.committed is not None:
                     store.committed.check(table, store.place)
-        published = {store.committed.commit for store in stores.values() if store.committed}
-        last = {name: _last_commit(store, published) for name, store in stores.items()}
-        _check_peers(last)
-        for table in tables:
-            if (store := stores.get(str(table.name))) is not None:
-                if last[str(table.name)] is not store.committed:
-                    store.publish()
-                store.open(Manifest.of_empty(table))
+        readers = {name: store for name, store in stores.items() if named[name].read_only}
+        writers = {name: store for name, store in stores.items() if name not in readers}
+
+        def open_at(chosen: Mapping[str, Manifest]) -> None:
+            for name, manifest in chosen.items():
+                manifest.check(named[name], stores[name].place)
+                stores[name].open(Manifest.of_empty(named[name]), manifest.commit)
+
+        wanted = {name: named[name].commit for name in readers}
+        Stores(readers, _call_here).follow(wanted, open_at)
+        open_at(_settle(writers, named))
+        for name, store in writers.items():
+            if not store.history:
+                store.open(Manifest.of_empty(named[name]))
         on_failure.pop_all()
-    return [VirtualRows(table, stores.get(str(table.name)), turns) for table in tables]
+    return [VirtualRows(table, stores.get(name), turns) for name, table in named.items()]
 
 
 def _connect(table: VirtualTable) -> DurableStore | None:
     try:
         return connect(table)
     except StoreInUse:
-        gc.collect()  # a module that was dropped keeps its lock until it is collected
+        gc.collect()  # a module that was dropped keeps its lock until it has committed
+        exits.finish_dropped()
+        gc.collect()
         return connect(table)
 
 
-def _last_commit(store: DurableStore, published: set[str]) -> Manifest | None:
-    is_decided = store.prepared is not None and store.prepared.commit in published
-    return store.prepared if is_decided else store.committed
+def _settle(
+    writers: Mapping[str, DurableStore], tables: Mapping[str, VirtualTable]
+) -> dict[str, Manifest]:
+    """Choose the commits to open, and complete one that only some stores had published."""
+    stores = Stores(writers, _call_here)
+    histories = stores.histories()
+    published = {each.commit for kept in histories.values() for each in kept}
+    behind = []
+    for name, store in writers.items():
+        if store.prepared is not None and store.prepared.commit in published:
+            histories[name].append(store.prepared)
+            behind.append(store)
+    wanted = {name: tables[name].commit for name in writers}
+    chosen = history.choose(histories, wanted, is_live=False)
+    for name, manifest in chosen.items():
+        manifest.check(tables[name], writers[name].place)
+    stores.verify(chosen)
+    for store in behind:
+        store.publish()
+    return chosen
 
 
-def _check_peers(last: dict[str, Manifest | None]) -> None:
-    for name, manifest in last.items():
-        for peer in last.keys() & (manifest.peers if manifest else ()):
-            if manifest and getattr(last[peer], "commit", None) != manifest.commit:
-                raise StoreError(
-                    f"tables {name!r} and {peer!r} were last committed together, but {peer!r} no "
-                    f"longer holds that commit. To accept this, open {name!r} alone and commit it"
-                )
+def _call_here(table: str, function: Callable[..., Any], *arguments: object) -> Any:
+    return function(*arguments)
+
+
+def store_of(rows: VirtualRows) -> DurableStore:
+    assert rows.durable is not None
+    return rows.durable
+
+
+def stores_of(tables: Sequence[VirtualRows]) -> Stores:
+    threads = {rows.name: rows.background for rows in tables}
+    stores = {rows.name: store_of(rows) for rows in tables}
+    return Stores(stores, lambda table, *call: threads[table].call(*call))
 
 
 class Committer:
+    """Commits those of a module's tables that write to a store."""
+
     def __init__(self, tables: Sequence[VirtualRows]) -> None:
-        self.tables = [rows for rows in tables if rows.durable is not None]
+        self.tables = [r for r in tables if r.durable is not None and not r.table.read_only]
         self.has_stepped = False
+        self.is_torn = False  # by a rollback that failed half way
         self._unpublished: list[VirtualRows] = []
+        self._has_committed_changes = False
 
     @property
     def has_changes(self) -> bool:
+        """Whether reopening might give other rows than these."""
+        return self.is_torn or self._is_changed or bool(self._unpublished or self._rolled_back())
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether no commit can succeed, however often it is tried."""
+        return self.is_torn or any(r.is_torn or store_of(r).is_lost for r in self.tables)
+
+    @property
+    def _is_changed(self) -> bool:
         return any(self.has_stepped or rows.has_changed for rows in self.tables)
 
     @atomic_no_grad
-    def commit(self) -> None:
-        self._publish()  # what an earlier failure left, before its prepared state is replaced
-        commit = uuid.uuid4().hex[:16]
+    def commit(self, tag: str | None = None, in_checkpoint: bool = False) -> str:
+        self._check_whole()
+        is_retry = bool(self._unpublished) and not self._is_changed
+        self.finish()
+        if (
+            is_retry
+            and (found := self.current_id())
+            and store_of(self.tables[0]).current.tag == tag
+        ):
+            return found
+        times = (each.time for rows in self.tables for each in store_of(rows).history)
+        now = max(time.time(), max(times) + 1e-6)  # they sort by it, and a clock can be set back
+        manifests = []
         for rows in self.tables:
-            _prepare(rows, commit, [each.name for each in self.tables if each is not rows])
-        self._unpublished = list(self.tables)
-        self._publish()
+            rows.cache.flush()
+            manifests.append(
+                replace(rows.manifest(), tag=tag, time=now, in_checkpoint=in_checkpoint)
+            )
+        commit = self._prepare(self.tables, manifests)
+        self._has_committed_changes |= self._is_changed
         self.has_stepped = False
         for rows in self.tables:
             rows.has_changed = False
+        self.finish()
+        return commit
 
-    def _publish(self) -> None:
-        """Each store is tried, since one that stays prepared must not be written again."""
+    @atomic_no_grad
+    def commit_for_checkpoint(self) -> None:
+        """Afterwards the current commit has these rows, and outlasts plain commits."""
+        self._check_whole()
+        self.finish()
+        if self.has_changes or self.current_id() is None:
+            self.commit(in_checkpoint=True)
+        elif not all(store_of(rows).current.in_checkpoint for rows in self.tables):
+            self._repeat(self.tables, in_checkpoint=True)
+
+    def record_rollback(self) -> None:
+        """Make the commit that the tables have gone back to the one that reopening gives."""
+        for commit in {store_of(rows).current.id for rows in self._rolled_back()}:
+            self._repeat([rows for rows in self.tables if store_of(rows).current.id == commit])
+
+    def finish(self) -> None:
+        """Publish what is prepared. Each store is tried, since one that fails may refuse writes."""
         errors = []
+        if not self._unpublished:
+            return
         for rows in tuple(self._unpublished):
             try:
-                assert rows.durable is not None
-                rows.background.call(rows.durable.publish)
+                rows.background.call(store_of(rows).publish)
                 self._unpublished.remove(rows)
             except StoreError as error:
                 errors.append(error)
         if errors:
             raise errors[0]
+        for rows in self.tables:
+            self._drop_expired(rows)
+
+    def current_id(self) -> str | None:
+        return shared_id(self.tables)
+
+    def _rolled_back(self) -> list[VirtualRows]:
+        return [r for r in self.tables if store_of(r).current.id != store_of(r).history[-1].id]
+
+    def _check_whole(self) -> None:
+        for rows in self.tables:
+            if self.is_torn or rows.is_torn:
+                raise StoreError(
+                    f"table {rows.name!r} cannot commit, since a change to all its rows failed "
+                    "half way. Call checkout(), or reopen it, to get the last commit"
+                )
+
+    def _repeat(self, tables: Sequence[VirtualRows], in_checkpoint: bool = False) -> None:
+        manifests = [
+            replace(each, repeats=each.id, in_checkpoint=in_checkpoint or each.in_checkpoint)
+            for each in (store_of(rows).current for rows in tables)
+        ]
+        self._prepare(tables, manifests)
+        self.finish()
+
+    def _prepare(self, tables: Sequence[VirtualRows], manifests: Sequence[Manifest]) -> str:
+        commit = uuid.uuid4().hex[:16]
+        for rows, manifest in zip(tables, manifests, strict=True):
+            peers = [each.name for each in tables if each is not rows]
+            manifest = replace(manifest, commit=commit, peers=peers, contents={})
+            rows.background.call(store_of(rows).prepare, manifest)
+        self._unpublished = list(tables)
+        return commit
+
+    def _drop_expired(self, rows: VirtualRows) -> None:
+        store = store_of(rows)
+        # Some tools take a state dict only to load into it, and the one to load must still be here.
+        replaces_checkpoint = store.current.in_checkpoint and self._has_committed_changes
+        if gone := history.expired(store.history, rows.table.keep_commits, replaces_checkpoint):
+            with suppress(StoreError):  # the commit stands, and the next one tries this again
+                rows.background.call(store.drop, gone - {store.history[-1].commit})
 
 
-def _prepare(rows: VirtualRows, commit: str, peers: list[str]) -> None:
-    assert rows.durable is not None
-    if rows.is_torn:
-        raise StoreError(
-            f"table {rows.name!r} cannot commit, since a load or sweep of it failed half way; "
-            "reopen it to get the last commit"
-        )
-    rows.cache.flush()
-    manifest = replace(rows.manifest(), commit=commit, peers=peers)
-    rows.background.call(rows.durable.prepare, manifest)
+def shared_id(tables: Sequence[VirtualRows]) -> str | None:
+    """That of the commit that all these tables are at, if there is one."""
+    found = {store_of(rows).current.id for rows in tables}
+    return (found.pop() or None) if len(found) == 1 else None

@@ -20,6 +20,7 @@ from kernelgen.stores.records import (
     WEIGHTS,
     Columns,
     Field,
+    RecordLayout,
     exists,
     microseconds,
     state_column,
@@ -31,6 +32,7 @@ from kernelgen.tables.virtual_table import VirtualTable
 from kernelgen.virtual.cache import Cache
 from kernelgen.virtual.rows import Rows
 from kernelgen.virtual.rows.cached import CachedRows
+from kernelgen.virtual.rows.changes import Changes, ChangeStream
 from kernelgen.virtual.turns import Turns, exclusive
 
 
@@ -39,7 +41,7 @@ class VirtualRows(CachedRows):
 
     def __init__(self, table: VirtualTable, durable: DurableStore | None, turns: Turns) -> None:
         self.durable = durable
-        manifest = (durable and durable.committed) or Manifest.of_empty(table)
+        manifest = Manifest.of_empty(table) if durable is None else durable.current
         super().__init__(table, durable or NoStore(manifest.layout), None, turns)
         if durable is not None:
             self._finish.append(durable.close)
@@ -67,12 +69,14 @@ class VirtualRows(CachedRows):
         states: Mapping[str, Tensor] | None = None,
     ) -> None:
         """Set the weights, or some states, of distinct ids. Rows are created as needed."""
+        self.check_writable()
         columns = {state_column(name): values for name, values in (states or {}).items()}
         self.assign(host_ids(ids), columns if weights is None else columns | {WEIGHTS: weights})
 
     @exclusive
     def erase(self, ids: Tensor | Sequence[int]) -> int:
         """Delete rows, with their optimizer state. Returns how many of them existed."""
+        self.check_writable()
         cache, erased = self.cache, 0
         for chunk in pieces(distinct(host_ids(ids)), cache.chunk_rows):
             count = int(exists(cache.get(chunk)).sum())
@@ -108,6 +112,7 @@ class VirtualRows(CachedRows):
     @exclusive
     def evict(self, eviction: Eviction | None = None) -> int:
         """Apply `eviction`, or else the table's own. Returns the number of rows deleted."""
+        self.check_writable()
         if (eviction := eviction or self.table.eviction) is None:
             raise ValueError(f"table {self.name!r} has no eviction of its own, so pass one")
         now, before = microseconds(self.clock), len(self)
@@ -123,6 +128,17 @@ class VirtualRows(CachedRows):
             self.erase(torch.cat(kept_ids)[newest_first[eviction.max_rows :]])
         self.evicted += before - len(self)
         return before - len(self)
+
+    def changes(self, since: str | None = None, until: str | None = None) -> Iterator[Changes]:
+        """What takes the rows of one commit to those of another, a few MB at a time.
+
+        Each is an id or a tag. By default they go from an empty table to the current commit.
+        """
+        return ChangeStream(self, self.durable, self._rows, since, until)
+
+    def check_writable(self) -> None:
+        if self.table.read_only:
+            raise RuntimeError(f"table {self.name!r} is read-only, since it has read_only=True")
 
     def admit(self, ids: Tensor) -> Tensor:
         with self._beside_store():
@@ -232,8 +248,9 @@ class VirtualRows(CachedRows):
             found = exists(records)  # the caller may have erased some since the scan began
             yield (ids, records) if found.all() else (ids[found], records[found])
 
-    def _rows(self, ids: Tensor, records: Tensor) -> Rows:
-        columns = {name: view.clone() for name, view in self.cache.layout.split(records).items()}
+    def _rows(self, ids: Tensor, records: Tensor, layout: RecordLayout | None = None) -> Rows:
+        views = (layout or self.cache.layout).split(records)
+        columns = {name: view.clone() for name, view in views.items()}
         history, weights = columns.pop(HISTORY), columns.pop(WEIGHTS)
         states = {name.removeprefix(state_column("")): each for name, each in columns.items()}
         return Rows(
