@@ -244,6 +244,16 @@ def test_a_prepared_commit_outlives_later_writes_and_its_writer(client):
     assert_commits_whole(store)
 
 
+@pytest.mark.parametrize("key", ["sightings:4", "rows:32"])
+def test_a_prepared_commit_that_was_damaged_is_not_published(client, key):
+    store = with_history(client)
+    store.prepare(manifest_for("d", D))
+    assert client.delete(f"kernelgen:t:{key}")
+    with pytest.raises(StoreError, match="damaged"):
+        store.publish()
+    assert names(ServerStore(client.url, "t", read_only=True))[-1] == "c"
+
+
 def move_on(store):
     write(store, dict.fromkeys(IDS, 8))
     commit(store, "x", IDS)

@@ -160,8 +160,11 @@ class Reader:
         manifest = self.find(commit)
         if not changed:
             self.check_rows(rows, manifest)
-        (sightings,) = self._read([("GET", self.keys("sightings", log_of(manifest)))])
-        return self.find(commit).with_sightings(sightings or b"", self.place)
+        sightings = self.sightings(manifest)
+        return self.find(commit).with_sightings(sightings, self.place)
+
+    def sightings(self, manifest: Manifest) -> bytes:
+        return self._read([("GET", self.keys("sightings", log_of(manifest)))])[0] or b""
 
     def count(self, hashes: Sequence[str]) -> int:
         """The entries of some hashes, each of which must have as many as the writer left in it."""

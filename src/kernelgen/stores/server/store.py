@@ -147,9 +147,18 @@ class ServerStore(DurableStore):
 
     def publish(self) -> None:
         if (history := self._history).prepared is not None:  # unless an earlier try got this far
+            self._verify_prepared(history.prepared)
             self._save(replace(history, commits=history.manifests, prepared=None))
         persist(self._server)
         self._owner.read([])  # what was saved was this table, and not an emptied server
+
+    def _verify_prepared(self, prepared: Manifest) -> None:
+        """It may have lain there since a crash."""
+        reader = self._reader
+        prepared.with_sightings(reader.sightings(prepared), self.place)
+        rows = reader.count(self._keys.all_rows())
+        if not reader.count(self._keys.all_logs(self._history.logs_from(prepared))):
+            reader.check_rows(rows, prepared)
 
     def drop(self, commits: Collection[str]) -> None:
         *older, last = self._history.commits
