@@ -47,7 +47,6 @@ ALLOWED_SKIPS = {
     "Inductor cannot link against a torch whose path has a space",
     "virtual has no kernels for the ascend backend",
     "it has one kernel for every size",
-    "a virtual table whose load fails is marked as torn",
     "its stripes have one width",
     "its tiles have one size",
     "only the GPU kernels deal out their bags by the offsets",

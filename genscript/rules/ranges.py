@@ -20,13 +20,8 @@ def check_state_types(optimizer: Optimizer) -> None:
     narrow = {state: dtype for state, dtype in narrow.items() if dtype.size == 2}
     if not narrow:
         return
-    methods = (name for name in ROLES if ROLES[name].assigns and hasattr(optimizer.rule, name))
-    assignments = [pair for name in methods for pair in trace(optimizer, name).assigned.items()]
-    degrees: dict[object, float] = {state.name: 0 for state in optimizer.states}
-    for _ in range(len(degrees) + 1):  # a state may take its size from another, in a later step
-        for state, value in assignments:
-            degrees[state.name] = max(degrees[state.name], _degree(value, degrees))
-    for state, value in assignments:
+    squares = states_of_squares(optimizer)
+    for state, value in _assignments(optimizer):
         if state not in narrow:
             continue
         refusal = f"state {state.name!r} of {optimizer.name} cannot be stored as {narrow[state]}"
@@ -35,11 +30,26 @@ def check_state_types(optimizer: Optimizer) -> None:
                 f"{refusal}: it counts steps, and that type soon skips whole numbers. Use fp32, "
                 'or declare it spec.stored_as("int64") if it is per row'
             )
-        if narrow[state] is FP16 and degrees[state.name] > 1:
+        if narrow[state] is FP16 and state.name in squares:
             raise SpecError(
                 f"{refusal}: it holds squares, and in fp16 the square of 1e-4 is 0 and that of "
                 "256 is infinite. Use bf16 or fp32"
             )
+
+
+def states_of_squares(optimizer: Optimizer) -> list[str]:
+    """Those whose size follows more than the first power of the gradient's."""
+    assignments = _assignments(optimizer)
+    degrees: dict[object, float] = {state.name: 0 for state in optimizer.states}
+    for _ in range(len(degrees) + 1):  # a state may take its size from another, in a later step
+        for state, value in assignments:
+            degrees[state.name] = max(degrees[state.name], _degree(value, degrees))
+    return [state.name for state in optimizer.states if degrees[state.name] > 1]
+
+
+def _assignments(optimizer: Optimizer) -> list[tuple[State, Value]]:
+    methods = (name for name in ROLES if ROLES[name].assigns and hasattr(optimizer.rule, name))
+    return [pair for name in methods for pair in trace(optimizer, name).assigned.items()]
 
 
 def _degree(root: Value, of_states: dict[object, float]) -> float:

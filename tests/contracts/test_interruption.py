@@ -139,8 +139,6 @@ def test_an_update_in_backward(kind, hardware, disturb):
 
 
 def assert_every_load_is_whole(kind, device, disturb, part):
-    if kind.__name__ == "Virtual" and disturb is interrupt:
-        pytest.skip("a virtual table whose load fails is marked as torn")
     subject = kind(device).train([0])
     holder = getattr(subject, part)
     other = kind(device, 1).train([1, 2] if part == "module" else [0, 0])

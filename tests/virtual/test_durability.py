@@ -106,10 +106,11 @@ def test_without_a_path_dram_cannot_commit_but_closes():
 
 def test_ctrl_c_within_a_step_lets_it_finish(places):
     def clock():  # is read after the rows have changed, and before they are marked as changed
-        if optimizer.step_count == 5:
-            signal.raise_signal(signal.SIGINT)
+        if optimizer.step_count == 5 and unsent:
+            signal.raise_signal(unsent.pop())
         return 0
 
+    unsent = [signal.SIGINT]
     bags, optimizer = trained([places.table(BackendType.DRAM_SSD, clock=clock)])
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
@@ -129,7 +130,8 @@ def test_half_a_restore_is_never_committed(places, tmp_path):
     bags.virtual_table(0).durable.erase = fail
     with pytest.raises(StoreError, match="injected"):
         bags.restore(tmp_path / "rows.zip")
-    with pytest.raises(StoreError, match="half way"):
+        bags.commit()
+    with pytest.raises(StoreError, match="injected"):
         bags.commit()
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -25,6 +25,7 @@ from kernelgen.tables.options import (
     indices_by_name,
     named_tables,
 )
+from kernelgen.tables.placeholder import VirtualParameter
 from kernelgen.tables.store import TableStore
 from kernelgen.tables.table import Table
 from kernelgen.tables.variable_batch import BatchSizes
@@ -115,7 +116,8 @@ class EmbeddingBags(StoringModule):
     def reset_parameters(self) -> None:
         """Draw the weights from N(0, 1), as `nn.EmbeddingBag` does."""
         for weights in self.weights:
-            weights.normal_()
+            if weights.numel():  # a virtual table keeps its rows and its first weights
+                weights.normal_()
 
     def forward(
         self,
@@ -173,7 +175,10 @@ class EmbeddingBags(StoringModule):
     @property
     def weights(self) -> list[Tensor]:
         """A writable [rows, dim] view of each table."""
-        views = [parameter.detach() for parameter in self.engine.store.parameters()]
+        views = [
+            each.passed_over() if isinstance(each, VirtualParameter) else each.detach()
+            for each in self.engine.store.parameters()
+        ]
         return views if self.engine.cache is None else self.engine.cache.guarded(views)
 
     @property
@@ -276,8 +281,7 @@ class EmbeddingBags(StoringModule):
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Replace the virtual tables by those of a snapshot, which any tier may have written."""
         with self.engine.lock:
-            self._cache_for("restore").saving.restore(Path(path).expanduser())
-            self.drop_gradients()
+            self._cache_for("restore").saving.restore(Path(path).expanduser(), self.drop_gradients)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -326,14 +330,18 @@ class EmbeddingBags(StoringModule):
         taken = state_dicts.take_rows(
             self._tables_besides(keys), saved, own_prefix, loading.missing
         )
-        for rows, _ in taken:
-            rows.check_writable()
+
+        def load_rows() -> None:
+            for rows, parts in taken:
+                state_dicts.load_rows(rows, parts)
+
         with self.engine.lock:
             commits = commit_dicts.take(keys, saved, loading.missing)
             commit_dicts.checked_load(cache, commits, self.drop_gradients)()
-            for rows, parts in taken:
-                state_dicts.load_rows(rows, parts)
-            load_tables(self.weight, saved, f"{prefix}weight.", loading.assigns)
+            load_dense = partial(
+                load_tables, self.weight, saved, f"{prefix}weight.", loading.assigns
+            )
+            state_dicts.load_together(self._virtual_tables(), load_rows, load_dense)
             if loading.assigns:
                 self.engine.place(*self.engine.store.where_parameters_are())
                 own = parameters_of(self.weight).items()

@@ -19,7 +19,7 @@ from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.rules.model import Optimizer
 from kernelgen.optim import checkpoint, passing_over
 from kernelgen.runtime.checks import integer
-from kernelgen.runtime.interrupts import finishing, uninterrupted
+from kernelgen.runtime.interrupts import uninterrupted
 from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names, wrong_shapes
 from kernelgen.tables.optimizer_state import OptimizerState
 from kernelgen.torch_compat.optimizers import BareOptimizer
@@ -107,11 +107,13 @@ class FusedOptimizer(BareOptimizer):
 
     @step_count.setter
     def step_count(self, count: int) -> None:
-        self.updater.state.clock[0] = integer("step_count", count)
+        state = self.updater.state
+        state.clock[0] = state.host_step = integer("step_count", count)
 
     @property
     def state(self) -> dict[Tensor, dict[str, Any]]:  # type: ignore[override]
         """By parameter, as in torch's optimizers. The dicts are copies, the tensors views."""
+        self._finish_owed()
         parameters, progress = self.bags.engine.store.parameters(), self.updater.state.progress()
         return {
             parameter: {**self.table_state(index), **checkpoint.progress_entries(progress[index])}
@@ -120,6 +122,7 @@ class FusedOptimizer(BareOptimizer):
 
     def table_state(self, table: int | str) -> dict[str, Tensor]:
         """A writable view of each state of a table, given its index or name."""
+        self._finish_owed()
         index, state, cache = (
             self.bags.table_index(table),
             self.updater.state,
@@ -233,13 +236,15 @@ class FusedOptimizer(BareOptimizer):
                 group.keep_tensors_of(old)
             self._configure(rule, groups)
 
+        def load_rows() -> None:
+            for rows in virtual:
+                state_dicts.load_states(rows, saved.rows[rows.name])
+
         @uninterrupted
         def load() -> None:
             with self.bags.engine.lock, torch.no_grad():
                 check_out()
-                for rows in virtual:
-                    state_dicts.load_states(rows, saved.rows[rows.name])
-                finishing(load_tensors)
+                state_dicts.load_together(virtual, load_rows, load_tensors)
 
         return load
 
@@ -256,6 +261,11 @@ class FusedOptimizer(BareOptimizer):
             "state_dtypes": {state.name: str(state.declared_dtype) for state in overridden},
         }
         return rebuild, (self.declared.rule, self.bags, options, self.checkpoint())
+
+    def _finish_owed(self) -> None:
+        """A sweep that was cut short has yet to set its states."""
+        if (cache := self.bags.engine.cache) is not None and cache.turns.owed:
+            cache.make_ready()
 
     def _virtual_tables(self) -> dict[str, VirtualRows]:
         cache = self.bags.engine.cache

@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 
 from kernelgen.embedding.recorder import Recorder
 from kernelgen.tables.parameter import HostParameter, TableParameter
+from kernelgen.tables.placeholder import VirtualParameter
 from kernelgen.torch_compat.optimizers import BareOptimizer
 from kernelgen.torch_compat.tracing import never_compiled
 
@@ -31,7 +32,7 @@ def install() -> None:
 
 def _recorders(optimizer: Optimizer) -> set[Recorder]:
     groups = () if isinstance(optimizer, BareOptimizer) else optimizer.param_groups
-    kinds = TableParameter, HostParameter
+    kinds = TableParameter, HostParameter, VirtualParameter
     tables = [each for group in groups for each in group["params"] if type(each) in kinds]
     return {keeper for table in tables if isinstance(keeper := table.keeper(), Recorder)}
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kernelgen.stores.base import CHUNK_BYTES, Store
 from kernelgen.stores.records import RecordLayout
-from kernelgen.stores.tensors import where
+from kernelgen.stores.tensors import is_among, where
 
 _Result = TypeVar("_Result")
 _MOST_PREFETCHES = 4
@@ -85,7 +85,7 @@ class Background(Store):
 
     def prefetch(self, ids: Tensor) -> None:
         for earlier in self._prefetches:
-            ids = ids[~_match(earlier.ids, ids)[0]]
+            ids = ids[~is_among(ids, earlier.ids)]
         if len(ids):
             records = self._submit(self.store.fetch, ids)
             self._prefetches.append(_Prefetch(self._writes, ids, records, len(ids)))

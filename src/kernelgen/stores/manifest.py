@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, TypedDict
 
 from kernelgen.stores.records import WEIGHTS, Field, RecordLayout
 from kernelgen.tables.optimizer_state import Progress
@@ -30,6 +30,11 @@ class UnknownCommit(StoreError):
     """The store never had this commit, or no longer keeps it."""
 
 
+class TrainedBy(TypedDict):
+    optimizer: str
+    states: dict[str, str]  # for each, the class that declares it
+
+
 @dataclass(frozen=True)
 class Manifest:
     table: str
@@ -53,6 +58,12 @@ class Manifest:
     # beside the encoded manifest, which has only the checksum.
     sightings: bytes = field(default=b"", repr=False, compare=False)
     sightings_checksum: int = 0
+    # Versions 1 and 2 have none of the rest. Times are microseconds of the table's own clock.
+    trained_by: TrainedBy | None = None
+    distribution: list[Any] | None = None  # of first weights, if it is not that of `init_range`
+    saved_at: int | None = None
+    downtime: list[list[int]] = field(default_factory=list)
+    undated_downtime: int | None = None  # the end of a span whose start is not known
 
     @property
     def id(self) -> str:

@@ -19,6 +19,12 @@ def distinct(values: Tensor) -> Tensor:
     return found
 
 
+def is_among(values: Tensor, ascending: Tensor) -> Tensor:
+    if not len(ascending):
+        return torch.zeros_like(values, dtype=torch.bool)
+    return ascending[torch.searchsorted(ascending, values).clamp_(max=len(ascending) - 1)] == values
+
+
 def host_ids(values: object) -> Tensor:
     ids = torch.as_tensor(values, device="cpu")
     if ids.ndim != 1 or (ids.numel() and ids.dtype not in (torch.int32, torch.int64)):

@@ -9,11 +9,12 @@ class Eviction:
     """A row is deleted, with its optimizer state, if it fails any of the limits that are given.
 
     Args:
-        max_age: the seconds since its last update.
+        max_age: the seconds since its last update, less those in which the table lay saved.
         min_updates: the number of steps that have updated it.
         min_norm: the L2 norm of its weights.
         max_rows: of the rows that pass, only this many stay: those updated last.
-        every: evict after each step whose number is a multiple of this; by default, on request.
+        every: evict after each step whose number is a multiple of this. By default a table's own
+            eviction runs as often as training pays for its scans.
     """
 
     max_age: float | None = None

@@ -117,6 +117,7 @@ class OptimizerState:
         """The step count and the seed become those of the table that is furthest on."""
         for index, progress in sorted(tables.items(), key=lambda item: item[1]["step"]):
             self.clock.copy_(torch.tensor([progress["step"], progress["seed"]], device="cpu"))
+            self.host_step = progress["step"]
             self.swept[index] = progress["swept"]
             for name, view in self.table_wide(index).items():
                 view.fill_(progress["states"].get(name, 0))
@@ -124,6 +125,7 @@ class OptimizerState:
     def _start(self, layout: Layout) -> None:
         device, tables = layout.device, len(layout)
         self.clock = torch.tensor([0, self._first_seed], device=device)
+        self.host_step = 0  # the step count as far as a cache knows it without waiting
         self.swept = torch.zeros(tables, dtype=torch.int64, device=device)
         shape = (tables, len(self.rule.settings))
         self.numbers = torch.zeros(shape, dtype=torch.float64, device=device)

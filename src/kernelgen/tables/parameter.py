@@ -92,6 +92,11 @@ class TableParameter(nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return nn.Parameter(self.detach().clone(), self.requires_grad)
 
+    @staticmethod
+    def run(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """Make a call that torch has shown to this class."""
+        return function(*arguments, **keywords)
+
     @classmethod
     @only_inlined  # or the guards of its own frame would call it again
     def __torch_function__(
@@ -113,7 +118,7 @@ class TableParameter(nn.Parameter):
             return _grad(*arguments, **keywords)
         with without_overrides():
             _announce_use(function, arguments, keywords)
-            result = function(*arguments, **keywords)
+            result = cls.run(function, arguments, keywords)
             is_change = function.__name__ in _CHANGES and isinstance(arguments[0], cls)
             if is_change and (keeper := arguments[0].keeper()) is not None:
                 keeper.notice_change(arguments[0].table_index, arguments[0])

@@ -35,7 +35,6 @@ class Checkouts:
         committer.is_torn = True
         for rows in committer.tables:
             self._go_to(rows, chosen[rows.name])
-            rows.is_torn = False
         committer.is_torn = committer.has_stepped = False
 
     def move_readers(self, wanted: Wanted) -> None:

@@ -175,7 +175,7 @@ class Committer:
     @property
     def is_lost(self) -> bool:
         """Whether no commit can succeed, however often it is tried."""
-        return self.is_torn or any(r.is_torn or store_of(r).is_lost for r in self.tables)
+        return self.is_torn or any(store_of(r).is_lost for r in self.tables)
 
     @property
     def _is_changed(self) -> bool:
@@ -247,7 +247,8 @@ class Committer:
 
     def _check_whole(self) -> None:
         for rows in self.tables:
-            if self.is_torn or rows.is_torn:
+            rows.finish_owed()
+            if self.is_torn:
                 raise StoreError(
                     f"table {rows.name!r} cannot commit, since a change to all its rows failed "
                     "half way. Call checkout(), or reopen it, to get the last commit"

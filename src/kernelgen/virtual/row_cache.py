@@ -25,6 +25,7 @@ from kernelgen.tables.variable_batch import BatchSizes, flatten
 from kernelgen.tables.virtual_table import VirtualTable
 from kernelgen.torch_compat.modules import parameters_of
 from kernelgen.virtual.commits import open_tables
+from kernelgen.virtual.evictions import Evictions
 from kernelgen.virtual.pinning import Pinning
 from kernelgen.virtual.resolver import Resolver
 from kernelgen.virtual.rows.cached import CachedRows
@@ -51,6 +52,7 @@ class RowCache:
             self.virtual = dict(zip(virtual, opened, strict=True))
         self.tables: dict[int, CachedRows] = dict(sorted({**self.host, **self.virtual}.items()))
         self._pinning = Pinning()
+        self._evictions = Evictions(self.virtual.values(), self.turns)
         self.saving = Saving(self.tables, self.turns, partial(RowCache.make_ready, proxy(self)))
         self._state: OptimizerState | None = None
         self._resolver: Resolver | None = None  # there is none on the meta device
@@ -93,6 +95,8 @@ class RowCache:
         for rows in self.host.values():
             if isinstance(parameters[rows.name], nn.Parameter):  # torch.func swaps in plain tensors
                 HostParameter.convert(parameters[rows.name]).before_use = rows.expose
+        for virtual in self.virtual.values():
+            virtual.follow(parameters[virtual.name])
         if store.device.type == "meta" or self.saving.is_closed:
             self._resolver = None
             return
@@ -111,8 +115,12 @@ class RowCache:
         for rows in self.tables.values():
             rows.check_states(state_fields(state, rows))
         self.saving.store_progress()
+        for virtual in self.virtual.values():
+            virtual.check_rule(state.rule)
         for rows in self.tables.values():
             rows.set_states(state_fields(state, rows))
+        for virtual in self.virtual.values():
+            virtual.rule = state.rule
         self._state = self.saving.state = state
         self._pinning.held.clear()
         self.saving.resume()
@@ -192,6 +200,8 @@ class RowCache:
         for rows in self.host.values():
             if rows.is_exposed:
                 rows.refresh()
+        if self.turns.owed:
+            self.exclusively(self.turns.owed.finish)
 
     @exclusive
     def sweep(self, trained: Collection[int], fault: Tensor) -> None:
@@ -215,10 +225,8 @@ class RowCache:
             self._pinning.count_step(applied)
             if not is_waiting:
                 self.release()
-        for rows in self.virtual.values():
-            every = rows.table.eviction.every if rows.table.eviction else None
-            if every and self._state is not None and int(self._state.clock[0]) % every == 0:
-                rows.evict()
+        assert self._state is not None
+        self._evictions.after_step(self._state, applied.entries.numel())
 
     # Views and saving
 

@@ -159,7 +159,7 @@ class Saving:
             snapshots.save(list(self._virtual.values()), path)
 
     @exclusive
-    def restore(self, path: Path) -> None:
+    def restore(self, path: Path, drop_gradients: Callable[[], None]) -> None:
         self._make_ready()
         for rows in self._readers:
             rows.check_writable()
@@ -168,11 +168,12 @@ class Saving:
             rows.name: None if self.state is None else state_fields(self.state, rows)
             for rows in self._virtual.values()
         }
-        snapshots.restore(list(self._virtual.values()), path, fields)
-        self.resume()
+        snapshots.restore(list(self._virtual.values()), path, fields, drop_gradients, self.resume)
 
     def store_progress(self) -> None:
         """Give each virtual table what it takes, besides its rows, to resume."""
+        for rows in self._virtual.values():
+            rows.finish_owed()
         if self.state is not None and not self.state.clock.is_meta:
             progress = self.state.progress()
             for index, rows in self._trained.items():

@@ -1,22 +1,30 @@
 """Virtual tables in the state dicts of a module and of its optimizer. Either may load first."""
 
-from collections.abc import Mapping, MutableMapping, Sequence
+import math
+import struct
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kernelgen.runtime.interrupts import finishing
 from kernelgen.runtime.memory import total_memory
-from kernelgen.stores.records import HISTORY, WEIGHTS, Columns, Field
+from kernelgen.stores.records import HISTORY, UPDATED_AT, WEIGHTS, Columns, Field, microseconds
 from kernelgen.stores.tensors import distinct
 from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_shapes
+from kernelgen.tables.first_weights import Distribution
 from kernelgen.torch_compat.storage import with_own_storage
+from kernelgen.virtual.owed import Change
 from kernelgen.virtual.rows.virtual import VirtualRows
 from kernelgen.virtual.slab import IDS
 from kernelgen.virtual.turns import exclusive
 
-_SEED = "seed"
+# The seed of first weights, then their distribution. As int64, no cast of a checkpoint rounds it.
+# Up to 0.3.0 it was the seed alone.
+_SEED, _SEED_FORM, _WORDS_FORM = "seed", struct.Struct("<qddq"), struct.Struct("<4q")
 _PARTS = (IDS, WEIGHTS, HISTORY, _SEED)
 
 
@@ -34,7 +42,8 @@ def save_rows(tables: Sequence[VirtualRows], prefix: str) -> dict[str, Tensor]:
     saved: dict[str, Tensor] = {}
     for rows in tables:
         parts = _export(rows, rows.cache.layout.fields[:2])
-        parts[_SEED] = torch.tensor(rows.seed, device="cpu")
+        words = _WORDS_FORM.unpack(_SEED_FORM.pack(rows.seed, *rows.distribution))
+        parts[_SEED] = torch.tensor(words, device="cpu")
         saved |= {f"{prefix}{rows.name}.{part}": values for part, values in parts.items()}
     return saved
 
@@ -47,7 +56,10 @@ def take_rows(
     for rows in tables:
         own, count = f"{prefix}{rows.name}.", _count(saved.get(f"{prefix}{rows.name}.{IDS}"))
         shapes |= {own + name: (count, *shape) for name, _, shape in rows.cache.layout.fields[:2]}
-        shapes |= {own + IDS: (count,), own + _SEED: ()}
+        shapes |= {
+            own + IDS: (count,),
+            own + _SEED: () if _count(saved.get(own + _SEED)) == 1 else (4,),
+        }
     refuse_checkpoint(wrong_shapes(shapes, saved), RuntimeError)
     taken = []
     for rows in tables:
@@ -56,19 +68,42 @@ def take_rows(
         missing += absent
         if len(absent) < len(keys):
             refuse_checkpoint([f"{key} is missing" for key in absent], RuntimeError)
-            _check_ids(rows, saved[keys[IDS]])
+            ids = saved[keys[IDS]]
+            _check_ids(rows, ids)
+            _check_seed(rows, saved[keys[_SEED]])
+            rows.check_columns(ids, {name: saved[keys[name]] for name in (WEIGHTS, HISTORY)})
             taken.append((rows, {part: saved.pop(key) for part, key in keys.items()}))
     return taken
+
+
+def load_together(tables: Sequence[VirtualRows], loads: Callable[[], object], rest: Change) -> None:
+    """Make one change of `rest`, and of the calls of `load_rows` and `load_states` in `loads`."""
+    if not tables:
+        return finishing(rest)
+
+    def calls() -> None:
+        tables[0].turns.owed.perform([], rest)
+        loads()
+
+    exclusive(lambda rows: rows.turns.owed.together(calls))(tables[0])
 
 
 @exclusive
 def load_rows(rows: VirtualRows, parts: Columns) -> None:
     """A row that is here already keeps its optimizer state."""
-    ids = parts[IDS].cpu()
-    with rows.changing():
-        rows.set_seed(int(parts[_SEED]))
-        rows.keep_only(ids)
-        rows.assign(ids, {name: parts[name] for name in (WEIGHTS, HISTORY)})
+    rows.finish_owed()
+    ids, downtime = parts[IDS].cpu(), rows.downtime
+    seed, distribution = _parse_seed(parts[_SEED])
+    if len(ids):  # a state dict does not say when it was saved
+        newest = int(parts[HISTORY][:, UPDATED_AT].max())
+        downtime = replace(downtime, first_end=None).resumed(newest, microseconds(rows.clock))
+
+    def begin() -> None:
+        rows.set_first_weights(seed, distribution or rows.distribution)
+        rows.downtime = downtime
+
+    columns = {name: parts[name] for name in (WEIGHTS, HISTORY)}
+    rows.turns.owed.perform([rows.erasing_others(ids), rows.assigning(ids, columns)], begin)
 
 
 def save_states(rows: VirtualRows) -> Columns:
@@ -89,13 +124,10 @@ def check_states(tables: Sequence[VirtualRows], saved: Mapping[str, Columns]) ->
 @exclusive
 def load_states(rows: VirtualRows, parts: Columns) -> None:
     ids, fields = parts[IDS].cpu(), rows.cache.layout.states or ()
-    if not fields:
-        return
-    with rows.changing():
-        for others in rows.others(ids):
-            zeros = {name: torch.zeros(len(others), *shape) for name, _, shape in fields}
-            rows.assign(others, zeros)
-        rows.assign(ids, {field.name: parts[field.name] for field in fields})
+    if fields:
+        columns = {field.name: parts[field.name] for field in fields}
+        tasks = [rows.zeroing_other_states(ids), rows.assigning(ids, columns)]
+        rows.turns.owed.perform(tasks, rows.note_change)
 
 
 @exclusive
@@ -124,6 +156,25 @@ def _count(ids: object) -> int:
     return ids.numel() if isinstance(ids, Tensor) else 0
 
 
+def _parse_seed(words: Tensor) -> tuple[int, Distribution | None]:
+    if not words.ndim:
+        return int(words), None
+    seed, center, scale, is_uniform = _SEED_FORM.unpack(_WORDS_FORM.pack(*words.tolist()))
+    return seed, Distribution(center, scale, bool(is_uniform))
+
+
+def _check_seed(rows: VirtualRows, words: Tensor) -> None:
+    if words.dtype != torch.int64:
+        refuse_checkpoint([f"the seed of table {rows.name!r} is {words.dtype}, not int64"])
+    seed, distribution = _parse_seed(words)
+    if not all(map(math.isfinite, distribution or ())):
+        refuse_checkpoint([f"the first weights of table {rows.name!r} are not finite"])
+    if rows.durable is not None and rows.table.seed not in (None, seed):
+        # The store would then refuse the table that wrote it.
+        refuse_checkpoint([f"the seed of table {rows.name!r} is {seed}, not {rows.table.seed}"])
+
+
 def _check_ids(rows: VirtualRows, ids: Tensor) -> None:
+    rows.check_writable(_count(ids))
     if ids.dtype != torch.int64 or ids.ndim != 1 or len(distinct(ids)) != len(ids):
         refuse_checkpoint([f"the ids of table {rows.name!r} are not distinct int64 values"])

@@ -1,45 +1,115 @@
 """Runs an optimizer's `sweep` over cached tables: over every row that exists, resident or not."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from kernelgen.genscript.operators.embedding import TABLE, Sweep
-from kernelgen.stores.records import WEIGHTS, Columns, state_column
+from kernelgen.stores.records import HISTORY, WEIGHTS, Columns, state_column
+from kernelgen.stores.tensors import is_among
 from kernelgen.tables.optimizer_state import OptimizerState
-from kernelgen.tables.table import FIRST_ID, LAST_ID
-from kernelgen.virtual.cache import Cache
+from kernelgen.tables.table import FIRST_ID, LAST_ID, HostTable
+from kernelgen.virtual.owed import Change, Steps, Task, no_change
 from kernelgen.virtual.rows.cached import CachedRows
 from kernelgen.virtual.slab import IDS
 
 
 def sweep_where_due(state: OptimizerState, tables: Mapping[int, CachedRows], fault: Tensor) -> None:
-    earlier = state.swept.clone()
+    """The caller has finished what was owed."""
+    swept = state.swept.clone()
     for index, rows in tables.items():  # on a scratch row, only to learn whether it is due
         layout, device = rows.cache.layout, rows.cache.device
         scratch = {name: _packed(v) for name, v in layout.split(layout.blank(1, device)).items()}
         scratch[IDS] = torch.zeros(1, dtype=torch.int64, device=device)
-        _sweep(state, fault, index, [], scratch, state.swept)
-    for index in (state.swept != earlier).nonzero().view(-1).tolist():
-        outcomes: list[Tensor] = []
-        with tables[index].changing():
-            _rewrite(tables[index].cache, partial(_sweep, state, fault, index, outcomes))
-        if outcomes:  # a table-wide state is the largest value among the rows
-            state.numbers[index] = torch.stack(outcomes).amax(0)
+        _sweep(state, index, scratch, state.numbers.clone(), state.clock, swept, fault)
+    if due := (swept != state.swept).nonzero().view(-1).tolist():
+        # Host tables have views, so they do not wait behind a store that may fail.
+        due.sort(key=lambda index: not isinstance(tables[index].table, HostTable))
+        sweeps = [_TableSweep(state, index, tables[index], fault) for index in due]
+        tasks = [Task(each.rows, each.steps, FIRST_ID) for each in sweeps]
+        sweeps[0].rows.turns.owed.perform(tasks, partial(state.swept.copy_, swept))
+
+
+class _TableSweep:
+    """Sweeps each row once, however often it is cut short, and wherever rows move meanwhile."""
+
+    def __init__(self, state: OptimizerState, index: int, rows: CachedRows, fault: Tensor) -> None:
+        self._state, self._index, self.rows = state, index, rows
+        self._inputs = state.numbers.clone(), state.clock.clone(), torch.zeros_like(fault)
+        self._largest: Tensor | None = None  # a table-wide state is the largest among the rows
+        self._has_begun = False
+        # The ids that were swept in the cache, and the results that may not have got back there.
+        self._in_cache: tuple[list[Tensor], Columns | None] = [], None
+
+    def steps(self, first: int) -> Steps:
+        cache = self.rows.cache
+        if not self._has_begun:
+            self._has_begun = True
+            cache.rewrite_resident(self._sweep_resident)
+            self._in_cache = self._in_cache[0], None
+        parts, unsure = self._in_cache
+        if unsure is not None:
+            yield self._rewriting(unsure), first
+            self._in_cache = parts, None
+        if sum(map(len, parts)) < len(self.rows) and first <= LAST_ID:
+            done = torch.cat([part.cpu() for part in parts]).sort().values if parts else None
+            for chunk in cache.ids(first, LAST_ID):
+                ids = chunk if done is None else chunk[~is_among(chunk, done)]
+                yield self._sweeping(ids) if len(ids) else no_change, int(chunk[-1]) + 1
+        yield self._keep_largest, LAST_ID + 1
+
+    def _sweep_resident(self, columns: Columns) -> None:
+        swept = self._swept(columns)
+        self._in_cache = [*self._in_cache[0], swept[IDS]], swept
+        for name in swept.keys() - {IDS, HISTORY}:
+            columns[name].copy_(swept[name])
+
+    def _sweeping(self, ids: Tensor) -> Change:
+        cache = self.rows.cache
+        records = cache.get(ids).to(cache.device)
+        views = cache.layout.split(records)
+        swept = self._swept(views | {IDS: ids.to(cache.device)})
+        for name, view in views.items():
+            view.copy_(swept[name])
+        self.rows.background.wait_for_room()
+        return partial(cache.write, ids, records.cpu())
+
+    def _rewriting(self, swept: Columns) -> Change:
+        cache, (ids, order) = self.rows.cache, swept[IDS].sort()
+        records = cache.get(ids.cpu())
+        for name, view in cache.layout.split(records).items():
+            if name != HISTORY:
+                view.copy_(swept[name][order])
+        return partial(cache.write, ids.cpu(), records)
+
+    def _swept(self, columns: Columns) -> Columns:
+        rows, device = {name: _packed(each) for name, each in columns.items()}, columns[IDS].device
+        numbers, clock, fault = (each.to(device, copy=True) for each in self._inputs)
+        never = torch.zeros_like(self._state.swept)
+        _sweep(self._state, self._index, rows, numbers, clock, never, fault)
+        own = numbers[self._index]
+        self._largest = own if self._largest is None else own.maximum(self._largest.to(device))
+        return rows
+
+    def _keep_largest(self) -> None:
+        for column, setting in enumerate(self._state.rule.settings):
+            if setting.is_state and self._largest is not None:
+                self._state.numbers[self._index, column].copy_(self._largest[column])
 
 
 def _sweep(
     state: OptimizerState,
-    fault: Tensor,
     index: int,
-    outcomes: list[Tensor],
     rows: Columns,
-    swept: Tensor | None = None,
+    numbers: Tensor,
+    clock: Tensor,
+    swept: Tensor,
+    fault: Tensor,
 ) -> None:
-    """Sweep some rows of a table, and add the numbers that they leave to `outcomes`."""
-    weights, numbers = rows[WEIGHTS], state.numbers.clone()
+    """Sweep some rows of a table if that is due, and note it in `numbers` and `swept`."""
+    weights = rows[WEIGHTS]
     count, width = weights.shape
     record = TABLE.row(
         **dict.fromkeys(TABLE.fields, 0) | {"index": index, "rows": count, "width": width}
@@ -47,29 +117,14 @@ def _sweep(
     flats = [rows[state_column(each.name)].view(-1) for each in state.rule.states]
     state.kernel(Sweep, weights.dtype)(
         weights=weights.view(-1),
-        **state.kernel_arguments(flats) | {"settings": numbers},
+        **state.kernel_arguments(flats) | {"settings": numbers, "clock": clock},
         tables=torch.tensor([record], device=weights.device),
-        swept=torch.zeros_like(state.swept) if swept is None else swept,
+        swept=swept,
         row_ids=rows[IDS],
         fault=fault,
         row_count=count,
         stochastic=state.stochastic_rounding,
     )
-    outcomes.append(numbers[index])
-
-
-def _rewrite(cache: Cache, change: Callable[[Columns], None]) -> None:
-    """Let `change` work in place on every row that exists, some at a time, on the device."""
-    cache.rewrite_resident(change)
-    for chunk in cache.ids(FIRST_ID, LAST_ID):
-        if len(ids := cache.absent(chunk)):
-            records = cache.get(ids).to(cache.device)
-            views = cache.layout.split(records)
-            rows = {name: _packed(view) for name, view in views.items()}
-            change(rows | {IDS: ids.to(cache.device)})
-            for name, view in views.items():
-                view.copy_(rows[name])
-            cache.write(ids, records.cpu())
 
 
 def _packed(view: Tensor) -> Tensor:

@@ -7,11 +7,13 @@ from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from kernelgen.runtime.interrupts import atomic_no_grad
 from kernelgen.runtime.streams import StreamOrder
+from kernelgen.virtual.owed import Owed
 
 
 class Turns:
     def __init__(self, lock: RLock) -> None:
         self.lock, self.streams = lock, StreamOrder()
+        self.owed = Owed()  # true while a change is half made
 
 
 class _TakesTurns(Protocol):

@@ -4,7 +4,6 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -34,7 +33,6 @@ class CachedRows:
         self._cache = Cache(self.background, limit)
         self.tally = torch.zeros(len(TALLY.fields), dtype=torch.int64, device="cpu")
         self.misses = self.evicted = 0
-        self.is_torn = False
         self.clock = table.clock if isinstance(table, VirtualTable) else time.time
         self._finish: list[Callable[[], None]] = []
         self._release = weakref.finalize(self, _stop, self.background, self._finish)
@@ -88,13 +86,6 @@ class CachedRows:
 
     def move_to(self, device: torch.device) -> None:
         """Choose the caches and their limits for the module's device."""
-
-    @contextmanager
-    def changing(self) -> Iterator[None]:
-        """Around a change to every row. Half of one must never be committed."""
-        was_torn, self.is_torn = self.is_torn, True
-        yield
-        self.is_torn = was_torn
 
     def check_states(self, states: Sequence[Field]) -> None:
         """Raise unless the rows can be trained by an optimizer with these states."""
