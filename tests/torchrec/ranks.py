@@ -23,6 +23,7 @@ def run(scenario, ranks, folder, *arguments):
     finally:
         for process in context.processes:
             process.kill()
+            process.join()
 
 
 def _enter(rank, ranks, meeting, scenario, arguments):

@@ -25,6 +25,7 @@ def test_with_a_folder_on_two_ranks_it(tmp_path, scenario):
         (scenarios.copies_of_a_state_dict_leave_the_model_alone, 1),
         (scenarios.refuses_a_name_that_only_another_model_has, 1),
         (scenarios.refuses_ids_out_of_range_on_every_rank, 2),
+        (scenarios.refuses_the_right_batch_of_a_pipeline, 2),
         (scenarios.refuses_rows_and_shards_that_no_bucket_holds, 2),
     ],
 )

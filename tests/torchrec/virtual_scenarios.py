@@ -9,7 +9,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 from torchrec import KeyedJaggedTensor
+from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import ShardingPlan
 
 import kernelgen.torchrec as ours
@@ -111,6 +113,24 @@ def refuses_ids_out_of_range_on_every_rank():
         assert torch.equal(rows_of(model), expected)
         narrow = model(batch_of(IDS[:3], torch.int32))
         assert torch.equal(narrow, rows_of(model, IDS[:3]))
+
+
+class Trained(Model):
+    def forward(self, batch):
+        loss = loss_of(super().forward(batch.sparse_features))
+        return loss, loss.detach()
+
+
+def refuses_the_right_batch_of_a_pipeline():
+    options = {"use_virtual_table": True, "total_num_buckets": 4}
+    model = shard(Trained("SUM", dict.fromkeys(ROWS, ID_SPACE), device=META, **options), MIXED)
+    pipeline, unused = TrainPipelineSparseDist(model, model.fused_optimizer, CPU), torch.zeros(1)
+    batches = (Batch(unused, batch_of([one]), unused) for one in (1, 2, -dist.get_rank(), 3))
+    for _ in range(2):
+        pipeline.progress(batches)
+    with pytest.raises(IndexError, match="'a' takes ids in"):
+        pipeline.progress(batches)
+    assert {module.fused.step_count for module in ours.local_modules(model)} == {2}
 
 
 def keeps_any_id_of_a_whole_table(folder):

@@ -5,11 +5,11 @@ from importlib.util import find_spec
 if find_spec("torchrec") is None:
     raise ImportError("kernelgen.torchrec needs TorchRec: pip install 'kernelgen[torchrec]'")
 
+from kernelgen.torchrec.lookups import local_modules
 from kernelgen.torchrec.rebind import UnsupportedTorchRec
 from kernelgen.torchrec.sharders import (
     EmbeddingBagCollectionSharder,
     EmbeddingCollectionSharder,
-    local_modules,
 )
 
 __all__ = [

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel as Kernel
 
 from kernelgen.torchrec.kernels import dense_kernel, fused_kernel
@@ -21,6 +22,15 @@ _create_unpooled = rebound(
     BatchedFusedEmbedding=fused_kernel("BatchedFusedEmbedding"),
     BatchedDenseEmbedding=dense_kernel("BatchedDenseEmbedding"),
 )
+
+
+def local_modules(model: nn.Module) -> list[Any]:
+    """The modules that serve this rank's shards. A fused one has `bags` and `fused`."""
+    found = []
+    for lookup in getattr(model, "_lookups", ()) if hasattr(model, "input_dist") else ():
+        kernels = getattr(lookup, "module", lookup)._emb_modules
+        found += [kernel.emb_module for kernel in kernels]
+    return found or [each for child in model.children() for each in local_modules(child)]
 
 
 class _Lookup:

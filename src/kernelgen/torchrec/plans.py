@@ -20,7 +20,11 @@ VIRTUAL_KERNELS = {
 
 
 def read_plan(
-    configs: Sequence[Any], plan: Mapping[str, Any], env: Any, options: Mapping[str, Any]
+    configs: Sequence[Any],
+    plan: Mapping[str, Any],
+    env: Any,
+    options: Mapping[str, Any],
+    saves_rows: bool,
 ) -> tuple[dict[str, Any], dict[str, Shard]]:
     """The plan, with virtual tables marked so that TorchRec leaves them to us, and those tables."""
     if isinstance(env, ShardingEnv2D) and env.sharding_strategy is ShardingStrategy.FULLY_SHARDED:
@@ -29,7 +33,7 @@ def read_plan(
     for config in configs:
         name, kernel = config.name, plan[config.name].compute_kernel
         if config.use_virtual_table or name in options or kernel in VIRTUAL_KERNELS:
-            table = _virtual_table(config, plan[name], env, options.get(name, {}))
+            table = _virtual_table(config, plan[name], env, options.get(name, {}), saves_rows)
             ids = config.num_embeddings
             virtual[name] = Shard(table, 0, ids, ids, config.total_num_buckets or 1)
             marked[name] = replace(plan[name], compute_kernel=Kernel.CUSTOMIZED_KERNEL.value)
@@ -40,7 +44,7 @@ def read_plan(
 
 
 def _virtual_table(
-    config: Any, sharding: Any, env: Any, options: Mapping[str, Any]
+    config: Any, sharding: Any, env: Any, options: Mapping[str, Any], saves_rows: bool
 ) -> VirtualTable:
     subject = f"virtual table {config.name!r}"
     if sharding.sharding_type not in ("table_wise", "row_wise") or isinstance(env, ShardingEnv2D):
@@ -63,8 +67,13 @@ def _virtual_table(
         if options.get("url"):
             raise NotImplementedError(f"{subject} has one writer on its server, so is table-wise")
     defaults = {
+        "checkpoint": "rows" if saves_rows else "commit",
         "backend": VIRTUAL_KERNELS.get(sharding.compute_kernel, "dram"),
         "dtype": data_type_to_dtype(config.data_type),
         "init_range": (config.get_weight_init_min(), config.get_weight_init_max()),
     }
-    return VirtualTable(config.embedding_dim, config.name, **{**defaults, **options})
+    try:
+        return VirtualTable(config.embedding_dim, config.name, **{**defaults, **options})
+    except (TypeError, ValueError) as error:
+        context = "" if saves_rows else ", with save_virtual_rows=False"
+        raise type(error)(f"{subject}{context}: {error}") from None

@@ -10,47 +10,34 @@ from torch import nn
 from torchrec.optim.fused import EmptyFusedOptimizer
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from kernelgen.runtime.interrupts import uninterrupted
 from kernelgen.torchrec import id_ranges
-from kernelgen.torchrec.in_place import LoadedInPlace
+from kernelgen.torchrec.checkpoints import SavesVirtualTables
 from kernelgen.torchrec.kernels import DenseTables, FusedTables
-from kernelgen.torchrec.lookups import PooledLookup, UnpooledLookup
+from kernelgen.torchrec.lookups import PooledLookup, UnpooledLookup, local_modules
 from kernelgen.torchrec.plans import DENSE_KERNELS, VIRTUAL_KERNELS, read_plan
 from kernelgen.torchrec.rebind import UnsupportedTorchRec, find, rebound
 from kernelgen.torchrec.scaling import share_overflows
-from kernelgen.torchrec.virtual import Shard, VirtualTables
+from kernelgen.torchrec.virtual import Shard
 
 # Of any sharder, since the pooled and the unpooled one may be given the same `virtual_tables`.
 _collections: "WeakSet[_Sharded]" = WeakSet()
 
 
-def local_modules(model: nn.Module) -> list[Any]:
-    """The modules that serve this rank's shards. A fused one has `bags` and `fused`."""
-    found = []
-    for lookup in getattr(model, "_lookups", ()) if hasattr(model, "input_dist") else ():
-        kernels = getattr(lookup, "module", lookup)._emb_modules
-        found += [kernel.emb_module for kernel in kernels]
-    return found or [each for child in model.children() for each in local_modules(child)]
-
-
-class _Sharded:
+class _Sharded(SavesVirtualTables):
     """Adds our lookups to a sharded module, and its virtual tables to its state dict."""
 
-    _tables_attribute: ClassVar[str]
     _lookups: list[Any]
-    _env: Any
     module_sharding_plan: Mapping[str, Any]
 
     def __init__(
         self,
         virtual: Mapping[str, Shard],
-        saves_rows: bool,
         named: Mapping[str, Any],
         configs: Sequence[Any],
         *arguments: Any,
         **keywords: Any,
     ) -> None:
-        self._virtual, self._saves_rows = virtual, saves_rows
+        self._virtual = virtual
         self._named, self._unchecked_names = named, named.keys() - virtual.keys()
         super().__init__(*arguments, **keywords)
         dedups = getattr(self, "_use_index_dedup", False)
@@ -61,8 +48,8 @@ class _Sharded:
             and (dedups or len(self.module_sharding_plan[config.name].ranks) > 1)
         ]
         module: Any = self
-        module.register_state_dict_post_hook(_Sharded._save_virtual_tables)
-        module.register_load_state_dict_pre_hook(_Sharded._load_virtual_tables)
+        module.register_state_dict_post_hook(_Sharded._after_saving)
+        module.register_load_state_dict_pre_hook(_Sharded._before_loading)
         _collections.add(self)
 
     def input_dist(self, ctx: Any, features: Any) -> Any:
@@ -103,39 +90,14 @@ class _Sharded:
         for name in self._virtual:
             placeholder: Any = nn.Parameter(torch.empty(0), requires_grad=False)
             placeholder._in_backward_optimizers = [EmptyFusedOptimizer()]
-            getattr(self, self._tables_attribute)[name].weight = placeholder
+            getattr(self, self.tables_attribute)[name].weight = placeholder
         super().reset_parameters()  # type: ignore[misc]
 
-    def _local_shards(self) -> dict[str, tuple[VirtualTables, int]]:
-        """The module and index of each virtual table that has a shard on this rank."""
-        modules = local_modules(self) if self._saves_rows else []  # type: ignore[arg-type]
-        return {
-            str(shard.table.name): (module, index)
-            for module in modules
-            if isinstance(module, VirtualTables)
-            for index, shard in enumerate(module.shards)
-        }
-
-    def _save_virtual_tables(self, saved: dict[str, Any], prefix: str, _: object) -> None:
+    def _after_saving(self, saved: dict[str, Any], prefix: str, _: object) -> None:
         self._check_names()
-        tables = f"{prefix}{self._tables_attribute}."
-        for name in self._virtual:
-            saved.pop(f"{tables}{name}.weight", None)
-        for name, (module, index) in self._local_shards().items():
-            buckets = module.save_buckets(index)
-            saved[tables + name] = LoadedInPlace(buckets, name, self._receive_buckets)
+        self.save_virtual_tables(saved, prefix)
 
-    @uninterrupted
-    def _receive_buckets(self, name: str, buckets: dict[str, bytes]) -> bool:
-        module, index = self._local_shards()[name]
-        if is_whole := buckets.keys() >= set(module.shards[index].bucket_keys):
-            module.checked_load(index, buckets)()
-        elif len(buckets) == 1:  # the others may never come, if the table was saved in fewer
-            module.read_bucket(index, *buckets.values())
-        return is_whole
-
-    @uninterrupted
-    def _load_virtual_tables(
+    def _before_loading(
         self,
         saved: dict[str, Any],
         prefix: str,
@@ -145,17 +107,7 @@ class _Sharded:
         *_: Any,
     ) -> None:
         self._check_names()
-        tables, loads = f"{prefix}{self._tables_attribute}.", []
-        buckets = {name: _take_buckets(saved, tables + name) for name in self._virtual}
-        for name, (module, index) in self._local_shards().items():
-            keys = module.shards[index].bucket_keys
-            if absent := [f"{tables}{name}.{key}" for key in keys if key not in buckets[name]]:
-                missing += absent
-            else:
-                loads.append(module.checked_load(index, buckets[name]))
-        for load in loads:
-            load()
-        saved.update({f"{tables}{name}.weight": torch.empty(0) for name in self._virtual})
+        self.load_virtual_tables(saved, prefix, missing)
 
 
 def _finish_id_check(ctx: Any) -> None:
@@ -164,14 +116,8 @@ def _finish_id_check(ctx: Any) -> None:
         check()
 
 
-def _take_buckets(saved: dict[str, Any], table: str) -> dict[str, bytes]:
-    """Up to 0.3.0, each bucket had a key of the state dict itself."""
-    flat = [key for key in saved if key.startswith(f"{table}.bucket")]
-    return {**saved.pop(table, {}), **{key.rpartition(".")[2]: saved.pop(key) for key in flat}}
-
-
 class ShardedEmbeddingBagCollection(_Sharded, find("embeddingbag:ShardedEmbeddingBagCollection")):  # type: ignore[misc]
-    _tables_attribute = "embedding_bags"
+    tables_attribute = "embedding_bags"
 
     def _create_lookups(self) -> None:
         for sharding in self._embedding_shardings:
@@ -179,7 +125,7 @@ class ShardedEmbeddingBagCollection(_Sharded, find("embeddingbag:ShardedEmbeddin
 
 
 class ShardedEmbeddingCollection(_Sharded, find("embedding:ShardedEmbeddingCollection")):  # type: ignore[misc]
-    _tables_attribute = "embeddings"
+    tables_attribute = "embeddings"
 
     def _create_lookups(self) -> None:
         if self.enable_embedding_update:
@@ -193,7 +139,7 @@ class _Sharder:
 
     Args:
         virtual_tables: for the name of a table that is to be virtual, options of `VirtualTable`.
-        save_virtual_rows: whether state dicts hold those tables' rows.
+        save_virtual_rows: whether state dicts hold those tables' rows, or else name commits.
     """
 
     sharded_module_type: ClassVar[type]
@@ -220,18 +166,16 @@ class _Sharder:
     def shard(self, module: Any, params: Any, env: Any, *arguments: Any, **keywords: Any) -> Any:
         is_pooled = hasattr(module, "embedding_bag_configs")
         configs = module.embedding_bag_configs() if is_pooled else module.embedding_configs()
-        plan, virtual = read_plan(configs, params, env, self._virtual_tables)
+        plan, virtual = read_plan(
+            configs, params, env, self._virtual_tables, self._save_virtual_rows
+        )
         # TorchRec copies a collection's weights into its shards, except from these devices.
         if virtual and module.device.type not in (("meta", "cpu") if is_pooled else ("meta",)):
             raise ValueError(
                 f"table {min(virtual)!r} is virtual, so build its collection on the meta device"
             )
         kind = self.sharded_module_type
-        ours = {
-            kind.__name__: partial(
-                kind, virtual, self._save_virtual_rows, self._virtual_tables, configs
-            )
-        }
+        ours = {kind.__name__: partial(kind, virtual, self._virtual_tables, configs)}
         shard = rebound(super().shard.__func__, **ours)  # type: ignore[misc]
         sharded = shard(self, module, plan, env, *arguments, **keywords)
         for each in local_modules(sharded):

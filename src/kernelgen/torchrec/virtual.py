@@ -19,8 +19,10 @@ from kernelgen.tables.optimizer_state import Progress
 from kernelgen.tables.virtual_table import VirtualTable
 from kernelgen.torchrec.kernels import FusedTables
 from kernelgen.torchrec.rebind import find
-from kernelgen.virtual import state_dicts
+from kernelgen.virtual import commit_dicts, state_dicts
 from kernelgen.virtual.slab import IDS
+
+Commits = dict[str, dict[str, str]]  # the id of a commit by table, then by the name of a shard
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Shard:
     stop: int
     total: int
     buckets: int
+
+    @property
+    def name(self) -> str:
+        return f"ids-{self.first}-{self.stop}"
 
     @property
     def own_buckets(self) -> range:
@@ -51,7 +57,7 @@ class Shard:
         """Each shard has a folder of its own, named after its ids."""
         if self.table.path is None:
             return self.table
-        own = Path(self.table.path, f"ids-{self.first}-{self.stop}")
+        own = Path(self.table.path, self.name)
         for folder in own.parent.glob("ids-*"):
             ends = re.fullmatch(r"ids-(\d+)-(\d+)", folder.name)
             if ends and folder != own and int(ends[1]) < self.stop and self.first < int(ends[2]):
@@ -80,10 +86,38 @@ class VirtualTables(FusedTables):
         return indices + self._first_ids[features]
 
     def forward(self, indices: Tensor, offsets: Tensor, **options: Any) -> Tensor:  # type: ignore[override]
-        return super().forward(self._global_ids(indices, offsets, options), offsets, **options)
+        output = super().forward(self._global_ids(indices, offsets, options), offsets, **options)
+        # A rank whose tables are all read-only must still join the others' backward pass.
+        return output.requires_grad_() if torch.is_grad_enabled() else output
 
     def prefetch(self, indices: Tensor, offsets: Tensor, **options: Any) -> None:  # type: ignore[override]
         super().prefetch(self._global_ids(indices, offsets, options), offsets, **options)
+
+    def save_commits(self) -> Commits:
+        """Of the tables with `checkpoint="commit"`, which commit first if they have changed."""
+        self.bags.check()
+        entries = commit_dicts.save(self.bags.engine.cache)
+        return {
+            name: {self._shard_of(name).name: bytes(entry.tolist()).decode()}
+            for name, entry in entries.items()
+        }
+
+    def checked_checkout(self, commits: Commits) -> Callable[[], None]:
+        """Raises unless those of these shards open. Nothing changes until the result is called."""
+        entries = {}
+        for name in commits.keys() & {str(shard.table.name) for shard in self.shards}:
+            if (own := self._shard_of(name).name) not in commits[name]:
+                problem = (
+                    f"it names commits of table {name!r} under another sharding, with the shards "
+                    f'{list(commits[name])} and not {own}. To reshard, save with checkpoint="rows"'
+                )
+                refuse_checkpoint([problem], RuntimeError)
+            commit = list(commits[name][own].encode())
+            entries[name] = torch.tensor(commit, dtype=torch.uint8, device="cpu")
+        return commit_dicts.checked_load(self.bags.engine.cache, entries, self.bags.drop_gradients)
+
+    def _shard_of(self, table: str) -> Shard:
+        return next(shard for shard in self.shards if shard.table.name == table)
 
     def save_buckets(self, index: int) -> dict[str, bytes]:
         """Rows with their optimizer state. As bytes, since a loader cannot know their number."""
@@ -123,6 +157,7 @@ class VirtualTables(FusedTables):
     def checked_load(self, index: int, saved: Mapping[str, bytes]) -> Callable[[], None]:
         """Raises unless these buckets fit. Nothing changes until the result is called."""
         shard, rows = self.shards[index], self.bags.virtual_table(index)
+        rows.check_writable()
         state = self._require_optimizer().updater.state
         parts = [self.read_bucket(index, saved[key]) for key in shard.bucket_keys]
         columns, states = (_join([part[kind] for part in parts]) for kind in ("rows", "states"))
