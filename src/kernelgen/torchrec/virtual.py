@@ -13,7 +13,6 @@ from torch import Tensor
 from torchrec.optim.fused import FusedOptimizer, FusedOptimizerModule
 
 from kernelgen.fbgemm.batches import features_of_ids
-from kernelgen.runtime.interrupts import finishing
 from kernelgen.tables.checkpoint import refuse_checkpoint
 from kernelgen.tables.optimizer_state import Progress
 from kernelgen.tables.virtual_table import VirtualTable
@@ -168,11 +167,15 @@ class VirtualTables(FusedTables):
         seed = state.progress()[index]["seed"]
         progress = max((_progress(part, seed) for part in parts), key=itemgetter("step"))
 
+        def load_rows() -> None:
+            state_dicts.load_rows(rows, columns)
+            state_dicts.load_states(rows, states)
+
         def load() -> None:
             with self.bags.engine.lock:
-                state_dicts.load_rows(rows, columns)
-                state_dicts.load_states(rows, states)
-                finishing(lambda: state.resume({index: progress}))
+                state_dicts.load_together(
+                    [rows], load_rows, lambda: state.resume({index: progress})
+                )
 
         return load
 
