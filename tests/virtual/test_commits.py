@@ -2,11 +2,13 @@
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from kernelgen import BackendType, EmbeddingBags, StoreError, UnknownCommit, VirtualTable, optim
+from kernelgen.stores.manifest import Manifest
 from tests.virtual.rig import (
     IDS,
     assert_same,
@@ -191,6 +193,34 @@ def test_a_commit_that_cannot_be_opened_replaces_none(places, monkeypatch):
     with EmbeddingBags([places.table(SSD)]) as bags:
         assert bags.current_commit == commits[0]
         assert_same(contents(bags), expected_after(range(5)))
+
+
+@pytest.mark.parametrize("read_only", [True, False])
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_store_opens_whole_without_the_file_that_it_never_synced(
+    tmp_path, version, read_only
+):
+    pytest.importorskip("rocksdict")
+    tests, path = Path(__file__).parent.parent, tmp_path / "with spaces"
+    if version == 1:
+        shutil.copytree(tests / "virtual" / "version_1", path)
+    else:
+        shutil.unpack_archive(tests / "released" / "0.2.0" / "stores" / "dram_ssd.zip", path)
+    next(path.glob("*/rocksdict-config.json")).write_bytes(b"")
+    old = Manifest.decode((path / "manifest.json").read_bytes(), path)
+    weights, init_range = old.layout.weights, old.init_range if old.init_range != "unset" else None
+    table = VirtualTable(weights.length, old.table, dtype=weights.dtype, init_range=init_range)
+    with EmbeddingBags([replace(table, path=path, read_only=read_only)]) as bags:
+        rows = bags.virtual_table(0)
+        ids = rows.export().ids
+        assert len(ids) == old.rows > 0
+        assert [each[:3] for each in bags.commits()] == [(old.commit, None, old.progress["step"])]
+        if not read_only:
+            rows.erase(ids[:1])
+            bags.commit()
+            assert [chunk.deleted for chunk in rows.changes(old.commit)] == [ids[:1]]
+            bags.checkout(old.commit)
+            assert_same(rows.export().ids, ids)
 
 
 def test_a_commit_keeps_the_sightings(places, tier):

@@ -123,4 +123,4 @@ def _blocks(file: BinaryIO, run: Run) -> Iterator[Ids]:
 def _distinct(ids: Ids) -> Ids:
     """`np.unique` hashes before it sorts, which takes many times as long."""
     ids = np.sort(ids)
-    return ids[np.concatenate([[True], ids[1:] != ids[:-1]])]
+    return ids.compress(np.concatenate([[True], ids[1:] != ids[:-1]]))

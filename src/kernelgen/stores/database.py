@@ -1,10 +1,12 @@
 """Records in one RocksDB database: a writer's working rows, or a commit's."""
 
+import ctypes
 import errno
 import os
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, wait
+from concurrent.futures import Executor, Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +24,8 @@ from kernelgen.stores.tensors import pieces
 
 _ROWS_PER_CALL = 1024  # so that their Python objects stay in the processor's cache
 _NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+_libc = ctypes.CDLL(None)
+_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 
 
 class Database(CommitView):
@@ -30,13 +34,15 @@ class Database(CommitView):
     def __init__(self, handle: Any, place: str, readers: Executor, chunk_rows: int) -> None:
         self._handle, self._place, self._readers = handle, place, readers
         self.chunk_rows = chunk_rows
+        _databases.add(self)
         self.has_failed = False  # RocksDB then takes no more writes until it is reopened
         self._write_options = rocksdict.WriteOptions()
-        self._write_options.disable_wal = True
+        self._write_options.disable_wal = True  # type: ignore[assignment,method-assign]
 
     def get(self, ids: Tensor, layout: RecordLayout) -> Tensor:
         records = torch.empty(len(ids), layout.words, dtype=torch.int64, device="cpu")
-        parts, reads = deque(_parts(ids, records)), []
+        parts = deque(_parts(ids, records))
+        reads: list[Future[None]] = []
         with reporting("read", self._place):
             with suppress(RuntimeError):  # an executor takes no work once the interpreter is ending
                 while len(parts) > 1 or (reads and parts):
@@ -100,6 +106,10 @@ class Database(CommitView):
         with suppress(Exception):  # all that it can fail to write is about to be removed
             self._handle.close()
 
+    def leave_to_parent(self) -> None:
+        """In a forked child, freeing it would wait for threads that only the parent has."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._handle))
+
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
@@ -110,6 +120,17 @@ class Database(CommitView):
                 error
             )
             raise
+
+
+def _leave_to_parent() -> None:
+    for database in _databases:
+        database.leave_to_parent()
+    # As a process ends, RocksDB joins its threads, and crashes for want of them. This comes first.
+    if hasattr(_libc, "on_exit"):
+        _libc.on_exit(_libc["_exit"], None)
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 def open_for_writing(path: Path, buffer_bytes: int) -> Any:
