@@ -3,6 +3,7 @@
 A row is an optional header, then a code for each column, packed from the low bits of each byte up.
 """
 
+import re
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -121,3 +122,9 @@ def parse_format(value: object) -> RowFormat:
     if found is None:
         raise ValueError(f"unknown row format {value!r}: expected one of {', '.join(FORMATS)}")
     return found
+
+
+def format_named(name: str) -> RowFormat:
+    """Undoes `name`, for any format."""
+    numbers = map(int, re.findall(r"\d+", name))
+    return FORMATS.get(name) or (Scaled if name.startswith("int") else Minifloat)(*numbers)

@@ -18,10 +18,10 @@ def test_too_many_zeros_are_a_memory_error():
         zeros_in_own_pages((2**40, 2**20), torch.float32)
 
 
-@pytest.mark.gpu
-def test_memory_is_pinned_in_place_and_once():
+def test_memory_is_pinned_in_place_and_once(hardware):
     zeros = zeros_in_own_pages((3 << 20,), torch.uint8)
     address = zeros.data_ptr()
     for _ in range(2):
-        pin(zeros, torch.device("cuda"))
-    assert zeros.is_pinned() and zeros.data_ptr() == address
+        pin(zeros, hardware)
+    assert zeros.is_pinned() == (hardware.type == "cuda")
+    assert zeros.data_ptr() == address

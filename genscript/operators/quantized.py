@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernelgen.genscript.arguments import Access, Entry, Record, Scalar, Tensor
+from kernelgen.genscript.arguments import Access, Argument, Entry, Record, Scalar, Tensor
 from kernelgen.genscript.dtypes import BOOL, FP32, INDICES, INT32, UINT8, DType
 from kernelgen.genscript.faults import FAULT_ARGUMENT
 from kernelgen.genscript.operators import embedding
@@ -13,12 +13,28 @@ from kernelgen.genscript.variant import Operator, Selection, Variant
 SPARE_BYTES = 64  # after the last row, so that a kernel may read whole vectors
 MAX_STORED_ROWS = 2**31 - 1
 NO_REMAPPING = -1
+UNIT_BYTES = 16  # a keyed table's records are aligned to this, and its links count in it
 
 SEGMENT = Record(
     "Segment",
     "The bags of one feature. `first_weight` is in bytes, and `rows` counts pruned rows too.",
     (*embedding.SEGMENT.fields, "row_bytes", "stored_rows", "first_remapping"),
 )
+
+KEYS = Record(
+    "Keys",
+    "How a table that is keyed by id finds its rows, and draws others. Floats are given as bits.",
+    (
+        *("salt", "buckets", "slots", "first_pilot", "first_record", "record_bytes"),
+        *("is_changed", "first_log", "log_units", "log_room", "has_padding"),
+        *("draws", "seed", "center", "scale", "uniform"),
+    ),
+)
+
+
+def prefix_bytes(row_format: RowFormat) -> int:
+    """What comes before the row in a keyed table's record: an id, a link and any padding."""
+    return 12 + -12 % row_format.chunk_bytes
 
 
 @dataclass(frozen=True)
@@ -29,10 +45,16 @@ class QuantizedLookup(Variant):
     format: RowFormat
     output: DType = FP32
     pooled: bool = True
+    keyed: bool = False  # its tables take any id
 
     @property
     def name(self) -> str:
-        return f"lookup{'' if self.pooled else '_none'}_{self.format.name}_to_{self.output}"
+        kind = "_keyed" * self.keyed + "_none" * (not self.pooled)
+        return f"lookup{kind}_{self.format.name}_to_{self.output}"
+
+    @property
+    def prefix_bytes(self) -> int:
+        return prefix_bytes(self.format)
 
     @property
     def fault_codes(self) -> type[embedding.FaultCode]:
@@ -40,10 +62,11 @@ class QuantizedLookup(Variant):
 
     @property
     def entries(self) -> tuple[Entry, ...]:
-        arguments = (
+        arguments: tuple[Argument, ...] = (
             Tensor("weights", UINT8, ("byte_count",), doc=f"ends in {SPARE_BYTES} spare bytes"),
             Tensor.of(SEGMENT, "segments", "segment_count"),
             Tensor("remappings", INT32, ("remapping_count",), optional=True, doc="-1 is pruned"),
+            *([Tensor.of(KEYS, "keys", "table_count")] if self.keyed else []),
             Tensor("indices", INDICES, ("id_count",)),
             Tensor("offsets", INDICES, ("offset_count",)),
             Tensor("sample_weights", FP32, ("id_count",), optional=True),
@@ -69,6 +92,10 @@ def variants(selection: Selection) -> Iterator[Variant]:
     for name in ("int8", "int4"):
         yield QuantizedLookup(FORMATS[name], DType.FP16)
     yield QuantizedLookup(FORMATS["int8"], pooled=False)
+    for name in ("int8", "int4", "fp16"):
+        yield QuantizedLookup(FORMATS[name], keyed=True)
+    yield QuantizedLookup(FORMATS["int8"], DType.FP16, keyed=True)
+    yield QuantizedLookup(FORMATS["int8"], pooled=False, keyed=True)
 
 
 def is_prebuilt(variant: Variant) -> bool:

@@ -13,7 +13,7 @@ _MOVED = {
     "fbgemm.checkpoints": {"Flat": "fbgemm.flat_buffers:Flat"},
     "fbgemm.packed": {"PackedBags": "fbgemm.bags:PackedBags"},
     "quantized.lookup": {
-        "Options": "quantized.engine:Options",
+        "Options": "quantized.lookups:Options",
         "Place": "quantized.old_pickles:Place",
         "Storage": "quantized.old_pickles:Storage",
     },

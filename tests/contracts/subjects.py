@@ -275,6 +275,25 @@ class Quantized(Lookup):
         self.module.load_state_dict(quantize(source, self.formats, keep=keep).state_dict())
 
 
+class Serving(Lookup):
+    """Most ids of the keyed tables have no row."""
+
+    exports = False
+
+    @classmethod
+    def new_module(cls, device, seed=0):
+        tables = [VirtualTable(DIMS[0], "a"), VirtualTable(DIMS[1], "b"), Table(ROWS, DIMS[2], "c")]
+        with torch.device("cpu"):
+            source, generator = EmbeddingBags(tables, device="meta"), generator_for(seed)
+            source.to_empty(device="cpu").weights[2].normal_(generator=generator)
+            rows = torch.randn(ROWS // 3, DIMS[0], generator=generator)
+            source.virtual_table("a").write(3 * torch.arange(len(rows)), rows)
+            return quantize(source, Quantized.formats, device)
+
+    def fill(self, seed):
+        self.module.load_state_dict(self.new_module("cpu", seed).state_dict())
+
+
 def is_gpu(device):
     return device is not None and device.type != "cpu"
 
@@ -494,7 +513,7 @@ class SamplerBinding(Subject):
 
 
 SUBJECTS = (
-    *(DenseGradients, SparseGradients, Fused, InBackward, Host, Virtual, Quantized),
+    *(DenseGradients, SparseGradients, Fused, InBackward, Host, Virtual, Quantized, Serving),
     *(FbgemmTraining, FbgemmCached, FbgemmWithoutOptimizer, FbgemmDense, FbgemmInference),
     *(Softmax, Sample, Chunked, Recurrent, Decode, StatePass, SortBinding, SamplerBinding),
 )

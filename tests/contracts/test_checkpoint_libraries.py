@@ -16,6 +16,7 @@ from tests.contracts.subjects import (
     FbgemmTraining,
     Fused,
     Host,
+    Serving,
     Virtual,
     generator_for,
     subjects,
@@ -189,7 +190,7 @@ def test_transformers(kind, hardware, tmp_path):
     try:
         loaded = through_transformers(kind, stopped.module, tmp_path).to(hardware)
     except (AttributeError, RuntimeError):
-        assert issubclass(kind, Virtual | FbgemmTraining | FbgemmInference)
+        assert issubclass(kind, Virtual | Serving | FbgemmTraining | FbgemmInference)
         return
     resumed = kind(hardware, seed=1, module=loaded)
     pass_on_the_optimizer(stopped, resumed, tmp_path)

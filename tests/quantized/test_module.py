@@ -129,7 +129,7 @@ def test_a_host_table_stays_on_the_host(hardware):
     for each in (served, copy.deepcopy(served).cpu().to(hardware)):
         torch.testing.assert_close(each(*inputs).cpu(), expected)
     with pytest.raises(TypeError, match="'table0' has no fixed rows"):
-        quantize(EmbeddingBags([VirtualTable(4)]))
+        QuantizedEmbeddingBags([VirtualTable(4)])
 
 
 def test_it_compiles_as_one_graph(served):

@@ -1,5 +1,6 @@
 """The quantized embedding module."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -7,12 +8,13 @@ import torch
 from torch import Tensor
 
 from kernelgen.genscript.dtypes import DType
-from kernelgen.genscript.operators.quantized import MAX_STORED_ROWS
+from kernelgen.genscript.operators.quantized import MAX_STORED_ROWS, UNIT_BYTES, prefix_bytes
 from kernelgen.genscript.row_formats import Plain, RowFormat, parse_format
 from kernelgen.quantized import torch_ops
 from kernelgen.quantized.encoding import decode
-from kernelgen.quantized.engine import Engine, Options
+from kernelgen.quantized.engine import Engine
 from kernelgen.quantized.layout import QuantizedTable
+from kernelgen.quantized.lookups import Options
 from kernelgen.quantized.old_pickles import upgraded
 from kernelgen.runtime.checks import choice, float_type, integer
 from kernelgen.runtime.interrupts import uninterrupted
@@ -69,23 +71,13 @@ class QuantizedEmbeddingBags(StoringModule):
         super().__init__()
         self.tables = tuple(map(dense_table, named_tables(tables, AnyTable)))
         self._indices = indices_by_name(self.tables)
-        self.formats = self._formats_from(formats)
-        pooling = choice("pooling", pooling, ("sum", "mean", "none"))
-        self.options = Options(
-            checked_features(feature_tables, self.tables, pooling),
-            pooling,
-            float_type("output_dtype", output_dtype),
-            choice("bad_ids", bad_ids, ("raise", "skip")) == "skip",
-            count_padding,
+        self.formats = formats_of(self.tables, formats)
+        self.options = checked_options(
+            self.tables, feature_tables, pooling, output_dtype, bad_ids, count_padding
         )
-        if row_alignment is not None:
-            row_alignment = integer("row_alignment", row_alignment, 1)
         rows = []
         for table, row_format in zip(self.tables, self.formats, strict=True):
-            if table.rows > MAX_STORED_ROWS:
-                raise ValueError(f"{table.name!r} has more than {MAX_STORED_ROWS:,} rows")
-            size = row_format.row_bytes(table.dim)
-            size += -size % (row_alignment or row_format.chunk_bytes)
+            size = padded_bytes(table, row_format, row_alignment)
             rows.append(torch.empty(table.rows, size, dtype=torch.uint8, device="meta"))
         self._start(rows, self._by_index(remappings or {}), torch.empty(0, device=device).device)
 
@@ -201,17 +193,6 @@ class QuantizedEmbeddingBags(StoringModule):
         formats = ", ".join(dict.fromkeys(each.name for each in self.formats))
         return f"{len(self.tables)} tables of {formats}, pooling={self.options.pooling!r}"
 
-    def _formats_from(self, formats: Formats) -> tuple[RowFormat, ...]:
-        if isinstance(formats, Mapping):
-            given = self._by_index(formats)
-            own = (Plain.of(DType.parse(table.dtype)) for table in self.tables)
-            formats = [given.get(index, plain) for index, plain in enumerate(own)]
-        elif isinstance(formats, str) or not isinstance(formats, Sequence):
-            formats = [formats] * len(self.tables)
-        if len(formats) != len(self.tables):
-            raise ValueError(f"got {len(formats)} formats for {len(self.tables)} tables")
-        return tuple(map(parse_format, formats))
-
     def _by_index(self, given: Mapping[Any, _Value]) -> dict[int, _Value]:
         return {self.table_index(table): each for table, each in given.items()}
 
@@ -276,7 +257,50 @@ class QuantizedEmbeddingBags(StoringModule):
 
 def dense_table(table: Any) -> Table:
     if not isinstance(table, Table):
-        raise TypeError(f"table {table.name!r} has no fixed rows, so it cannot be quantized")
+        raise TypeError(f"table {table.name!r} has no fixed rows; quantize() serves it")
     if isinstance(table, HostTable) and table.cache_rows:
         raise ValueError(f"quantized table {table.name!r} has no cache, so takes no cache_rows")
     return table
+
+
+def formats_of(tables: Sequence[AnyTable], formats: Formats) -> tuple[RowFormat, ...]:
+    if isinstance(formats, Mapping):
+        indices = indices_by_name(tables)
+        given = {index_of(table, indices): each for table, each in formats.items()}
+        own = (Plain.of(DType.parse(table.dtype)) for table in tables)
+        formats = [given.get(index, plain) for index, plain in enumerate(own)]
+    elif isinstance(formats, str) or not isinstance(formats, Sequence):
+        formats = [formats] * len(tables)
+    if len(formats) != len(tables):
+        raise ValueError(f"got {len(formats)} formats for {len(tables)} tables")
+    return tuple(map(parse_format, formats))
+
+
+def checked_options(
+    tables: Sequence[AnyTable],
+    feature_tables: Sequence[int | str] | None,
+    pooling: str,
+    output_dtype: torch.dtype,
+    bad_ids: str,
+    count_padding: bool = False,
+) -> Options:
+    pooling = choice("pooling", pooling, ("sum", "mean", "none"))
+    return Options(
+        checked_features(feature_tables, tables, pooling),
+        pooling,
+        float_type("output_dtype", output_dtype),
+        choice("bad_ids", bad_ids, ("raise", "skip")) == "skip",
+        count_padding,
+    )
+
+
+def padded_bytes(table: AnyTable, row_format: RowFormat, row_alignment: int | None) -> int:
+    """From one row to the next. A virtual table's are in records, with their ids."""
+    size, alignment = row_format.row_bytes(table.dim), row_format.chunk_bytes
+    if row_alignment is not None:
+        alignment = integer("row_alignment", row_alignment, 1)
+    if not isinstance(table, Table):
+        size, alignment = size + prefix_bytes(row_format), math.lcm(alignment, UNIT_BYTES)
+    elif table.rows > MAX_STORED_ROWS:
+        raise ValueError(f"{table.name!r} has more than {MAX_STORED_ROWS:,} rows")
+    return size + -size % alignment

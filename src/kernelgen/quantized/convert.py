@@ -1,5 +1,6 @@
 """Turns a trained module into its quantized form."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,11 +9,23 @@ import torch
 from torch import Tensor
 
 from kernelgen.embedding.bags import EmbeddingBags
-from kernelgen.quantized.bags import Formats, QuantizedEmbeddingBags, dense_table
-from kernelgen.quantized.encoding import encode
+from kernelgen.genscript.row_formats import RowFormat
+from kernelgen.quantized.bags import (
+    Formats,
+    QuantizedEmbeddingBags,
+    checked_options,
+    formats_of,
+    padded_bytes,
+)
+from kernelgen.quantized.encoding import VALUES_AT_ONCE, encode_table
+from kernelgen.quantized.serving import sources
+from kernelgen.quantized.serving.bags import ServingBags
+from kernelgen.quantized.serving.building import Part, build
+from kernelgen.quantized.serving.homes import File, Memory
+from kernelgen.quantized.serving.sections import KeyedSection, Section
+from kernelgen.runtime.checks import choice
+from kernelgen.tables.options import AnyTable
 from kernelgen.tables.table import HostTable, Table
-
-VALUES_AT_ONCE = 2**22  # the encoder's temporaries take some tens of megabytes
 
 
 def quantize(
@@ -23,47 +36,100 @@ def quantize(
     keep: Mapping[Any, Tensor] | None = None,
     output_dtype: torch.dtype | None = None,
     row_alignment: int | None = None,
-) -> QuantizedEmbeddingBags:
+    path: str | os.PathLike[str] | None = None,
+    unknown_ids: str | None = None,
+) -> QuantizedEmbeddingBags | ServingBags:
     """A module that answers as `bags` does, from rows in `formats`. `bags` is left as it is.
 
+    With a virtual table or a `path`, the result is a `ServingBags`.
+
     Args:
-        keep: for a table's name or index, a bool for each row. The other rows are pruned.
+        keep: for a dense table's name or index, a bool for each row. The other rows are pruned.
         device, output_dtype: by default, those of `bags`.
+        path: write the rows to this file, and serve them from it.
+        unknown_ids: an id with no row reads as its "first" weights, or as "zeros". By default, as
+            it does in its virtual table.
     """
     if not isinstance(bags, EmbeddingBags):
         raise TypeError(f"quantize takes an EmbeddingBags, got {type(bags).__name__}")
     bags.check()
+    if unknown_ids is not None:
+        unknown_ids = choice("unknown_ids", unknown_ids, ("first", "zeros"))
     tables = list(map(_without_cache, bags.tables))
     masks = {bags.table_index(table): mask for table, mask in (keep or {}).items()}
     for index, mask in masks.items():
         tables[index] = _pruned(tables[index], mask)
-    served = QuantizedEmbeddingBags(
-        tables,
-        formats,
-        bags.pooling,
+    remappings = {index: _remapping(mask) for index, mask in masks.items()}
+    row_formats, weights = formats_of(tables, formats), bags.weights
+    device, output_dtype = (
         bags.device if device is None else device,
-        feature_tables=bags.feature_tables,
-        output_dtype=output_dtype or bags.output_dtype,
-        bad_ids=bags.bad_ids,
-        remappings={index: _remapping(mask) for index, mask in masks.items()},
-        row_alignment=row_alignment,
+        output_dtype or bags.output_dtype,
     )
-    for index, (source, target) in enumerate(zip(bags.weights, served.weights, strict=True)):
-        done = 0
-        for rows in _slices(source, masks.get(index)):
-            try:
-                target[done : done + len(rows)] = encode(rows, served.formats[index])
-            except ValueError as error:
-                raise ValueError(f"table {tables[index].name!r}: {error}") from None
-            done += len(rows)
-    return served
+
+    def encoded(index: int) -> Iterator[Tensor]:
+        for rows in _slices(weights[index], masks.get(index)):
+            yield encode_table(str(tables[index].name), rows, row_formats[index])
+
+    dense = [table for table in tables if isinstance(table, Table)]
+    if path is None and len(dense) == len(tables):
+        served = QuantizedEmbeddingBags(
+            dense,
+            row_formats,
+            bags.pooling,
+            device,
+            feature_tables=bags.feature_tables,
+            output_dtype=output_dtype,
+            bad_ids=bags.bad_ids,
+            remappings=remappings,
+            row_alignment=row_alignment,
+        )
+        for index, target in enumerate(served.weights):
+            done = 0
+            for rows in encoded(index):
+                target[done : done + len(rows)] = rows
+                done += len(rows)
+        return served
+
+    options = checked_options(tables, bags.feature_tables, bags.pooling, output_dtype, bags.bad_ids)
+
+    def part_of(index: int, table: AnyTable) -> Part:
+        fields = _section_fields(table, row_formats[index], row_alignment)
+        if isinstance(table, Table):
+            section = Section(rows=table.rows, **fields)
+            return Part(section, table.rows, encoded(index), remappings.get(index))
+        rows = bags.virtual_table(index)
+        draws = (unknown_ids or getattr(table, "unknown_ids", "first")) == "first"
+        first = sources.first_weights_of(rows)
+        return sources.part_of(
+            KeyedSection(rows=0, first_weights=first, draws=draws, **fields), rows
+        )
+
+    home = Memory() if path is None else File(path)
+    with home.writing(), bags.engine.lock:  # so that no step comes between two rows
+        parts = [part_of(index, table) for index, table in enumerate(tables)]
+        build(home, options, parts, sources.commit_of(bags))
+        return ServingBags(home, device)
 
 
-def _without_cache(table: Any) -> Table:
-    return dense_table(replace(table, cache_rows=None) if isinstance(table, HostTable) else table)
+def _section_fields(
+    table: AnyTable, row_format: RowFormat, row_alignment: int | None
+) -> dict[str, Any]:
+    return {
+        **{name: getattr(table, name) for name in ("name", "dim", "padding_id")},
+        "dtype": torch.uint8,
+        "format": row_format,
+        "padded_bytes": padded_bytes(table, row_format, row_alignment),
+        "on_host": isinstance(table, HostTable),
+    }
 
 
-def _pruned(table: Table, mask: Tensor) -> Table:
+def _without_cache(table: AnyTable) -> AnyTable:
+    return replace(table, cache_rows=None) if isinstance(table, HostTable) else table
+
+
+def _pruned(table: AnyTable, mask: Tensor) -> Table:
+    if not isinstance(table, Table):
+        raise ValueError(f"keep cannot prune virtual table {table.name!r}; evict its rows first")
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != (table.rows,):
         raise ValueError(f"keep must give {table.name!r} a tensor of {table.rows} bools")
     return replace(table, rows=max(1, int(mask.count_nonzero())))

@@ -9,6 +9,8 @@ from torch.nn.functional import pad
 from kernelgen.genscript.row_formats import Minifloat, Plain, RowFormat, Scaled
 from kernelgen.runtime.loader import torch_dtype
 
+VALUES_AT_ONCE = 2**22  # the encoder's temporaries take some tens of megabytes
+
 
 def encode(rows: Tensor, row_format: RowFormat) -> Tensor:
     """The unpadded bytes of each row. Raises ValueError for a value that the format cannot hold."""
@@ -21,6 +23,14 @@ def encode(rows: Tensor, row_format: RowFormat) -> Tensor:
     stored = rows.to(torch_dtype(row_format.dtype)).contiguous()
     _require(stored.isfinite() == values.isfinite(), values, row_format)
     return stored.view(torch.uint8)
+
+
+def encode_table(name: str, rows: Tensor, row_format: RowFormat) -> Tensor:
+    """`encode`, with an error that names the table."""
+    try:
+        return encode(rows, row_format)
+    except ValueError as error:
+        raise ValueError(f"table {name!r}: {error}") from None
 
 
 def decode(encoded: Tensor, row_format: RowFormat, dim: int) -> Tensor:

@@ -1,70 +1,36 @@
-"""The working parts of a quantized module: its memory, and the forward pass over it.
+"""The working parts of a quantized module: its memory, and the buffers that view it."""
 
-Lookups take no lock, so that threads serve side by side. Each thread keeps its kernels in `_bound`,
-which every change replaces first. A lookup that finds it replaced has met a change, and runs again.
-"""
-
-import itertools
 import json
-import math
-import sys
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, cast
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from kernelgen.genscript.dtypes import DType
-from kernelgen.genscript.operators.embedding import MAX_IDS
-from kernelgen.genscript.operators.quantized import SEGMENT, QuantizedLookup
 from kernelgen.quantized.holder import BufferHolder, EndMarkers
 from kernelgen.quantized.layout import TABLE_ALIGNMENT, QuantizedTable, flat_of, joined
-from kernelgen.runtime.devices import is_capturing, synchronize
+from kernelgen.quantized.lookups import Lookups, Options, reachable, release
+from kernelgen.runtime.devices import synchronize
 from kernelgen.runtime.interrupts import finishing
-from kernelgen.runtime.loader import bind
 from kernelgen.tables.checkpoint import refuse_checkpoint
-from kernelgen.tables.forward import ForwardPass, as_factors
 from kernelgen.tables.layout import Layout
 from kernelgen.tables.storage import Storage
-from kernelgen.tables.table import Table
 from kernelgen.torch_compat.modules import buffers_of, submodules_of
-from kernelgen.torch_compat.tracing import dynamic_int
-
-CHANGES = 2**32  # a handle is an engine's number times this, plus its count of changes
-_numbers = itertools.count(1)
 
 
-@dataclass(frozen=True)
-class Options:
-    feature_tables: tuple[int, ...]
-    pooling: str
-    output_dtype: torch.dtype
-    skip_bad_ids: bool
-    count_padding: bool
-
-
-class Engine(ForwardPass):
+class Engine(Lookups):
     """It has no memory until `place` is called."""
 
-    max_bags, max_output = MAX_IDS, sys.maxsize
-    by_number: ClassVar["weakref.WeakValueDictionary[int, Engine]"] = weakref.WeakValueDictionary()
     storage: Storage
     memory: tuple[object, ...] = ()  # `memory_of` the buffers when they were placed
 
     def __init__(self, tables: Sequence[QuantizedTable], options: Options) -> None:
-        bad_ids = "skip" if options.skip_bad_ids else "raise"
-        super().__init__(cast(Sequence[Table], tables), options.pooling, bad_ids)
-        self.tables, self.options = tables, options
-        self.lock, self.device = threading.RLock(), torch.device("meta")
-        self.widths = tuple(tables[index].dim for index in options.feature_tables)
+        super().__init__(tables, options)
         # What an exported program cannot read off the buffers.
         described = [vars(table) | {"format": table.format.name} for table in tables]
         self.description = json.dumps([described, vars(options)], default=str)
-        Engine.by_number[number := next(_numbers)] = self
-        self.handle = dynamic_int(number * CHANGES)
 
         reference = weakref.ref(self)  # in a cycle, the rows would outlive their last user
 
@@ -76,42 +42,6 @@ class Engine(ForwardPass):
         self.ends = EndMarkers()
         submodules_of(self.weight).update({each.name: BufferHolder(on_change) for each in tables})
 
-    def past_limit(self, ids: int, bags: int, outputs: int) -> ValueError:
-        limit = f"a call takes at most {MAX_IDS:,} ids, and as many bags"
-        return ValueError(f"{limit}; got {ids:,} and {bags:,}")
-
-    def look_up(self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None) -> Tensor:
-        bound = self._bound
-        if (parts := getattr(bound, "parts", None)) is None:
-            with self.lock:
-                self._bind_for_thread()
-                return self.look_up(indices, offsets, sample_weights)
-        layout, faults, new_output, kernels = parts
-        id_count, bags, features = indices.numel(), offsets.numel() - 1, len(self.widths)
-        if bags % features or not 0 < bags <= MAX_IDS or id_count > MAX_IDS:
-            self.plan(layout, id_count, offsets, None)  # refuses all but a valid empty batch
-        indices, offsets = indices.contiguous(), offsets.contiguous()
-        if sample_weights is not None:
-            sample_weights = as_factors(sample_weights, id_count, layout.device)
-        batch = bags // features
-        if self.pooling == "none":
-            output: Tensor = new_output(id_count, self.widths[0])
-        else:
-            output = new_output(batch, layout.output_width)
-        for kernel in kernels:
-            kernel(
-                indices=indices,
-                offsets=offsets,
-                sample_weights=sample_weights,
-                output=output,
-                batch=batch,
-            )
-        if bound is not self._bound:
-            faults.check()  # the kernels may be reading memory that only this call still holds
-            return self.look_up(indices, offsets, sample_weights)
-        faults.poll()
-        return output
-
     def buffers(self) -> tuple[list[Tensor], dict[int, Tensor]]:
         """Each table's rows, and the remappings by index. A user may have replaced any."""
         holders, remappings = submodules_of(self.weight), buffers_of(self.remapping)
@@ -120,9 +50,8 @@ class Engine(ForwardPass):
         return rows, {index: remappings[name] for index, name in names if name in remappings}
 
     def unbind(self) -> None:
-        """The handle changes too, so that the compiler does not replay a CUDA graph of before."""
-        self._bound = threading.local()
-        self.handle, self.may_have_changed = dynamic_int(int(self.handle) + 1), True
+        super().unbind()
+        self.may_have_changed = True
 
     def refresh(self) -> None:
         """Take in any buffer that the user or a library has replaced, and follow its device."""
@@ -195,9 +124,9 @@ class Engine(ForwardPass):
         flats = [flat_of(g, rows, device, tables[min(g.places)].on_host) for g in layout.groups]
         storage = Storage(layout, flats)
         flat_remappings = joined(remappings, device, shares_remappings) if remappings else None
-        operands = list(map(_reachable, storage.flats, layout.segments))
+        operands = list(map(reachable, storage.flats, layout.segments))
         if any(flat.device != device for flat in flats):
-            weakref.finalize(storage, _release, device, flats).atexit = False
+            weakref.finalize(storage, release, device, flats).atexit = False
         self.faults.reserve(device)
 
         def switch() -> None:
@@ -222,50 +151,10 @@ class Engine(ForwardPass):
 
     def _bind_for_thread(self) -> None:
         self.refresh()
-        layout, options = self.storage.layout, self.options
-        faults, output = self.faults.record(self.device), DType.parse(options.output_dtype)
-        is_pooled = self.pooling != "none"
-        kernels = [
-            bind(
-                QuantizedLookup(self.tables[min(group.places)].format, output, is_pooled),
-                self.device,
-                weights=weights,
-                segments=segments,
-                remappings=self._flat_remappings,
-                fault=faults.tensor,
-                call=0,
-                widest=group.widest,
-                alignment=layout.alignment,
-                row_alignment=math.gcd(16, *(table.row_stride for _, table in group.members)),
-                mean=self.pooling == "mean",
-                count_padding=options.count_padding,
-                skip_bad_ids=options.skip_bad_ids,
-            )
-            for group, (weights, segments) in zip(layout.groups, self._operands, strict=True)
-            if self.device.type != "meta"
-        ]
-        faults.begin_call()  # once will do, since nothing asks which call a fault came from
-        # The CPU kernel asks for huge pages itself, so the output needs no `allocator`.
-        new_output = torch.empty(0, dtype=options.output_dtype, device=self.device).new_empty
-        self._bound.parts = layout, faults, new_output, kernels
+        self.bind(self.storage.layout, self._operands, self._flat_remappings)
 
 
 def memory_of(rows: Sequence[Tensor], remappings: Mapping[int, Tensor]) -> tuple[object, ...]:
     """It is equal for tensors that view the same bytes in the same way."""
     tensors = (*rows, *remappings.values())
     return *remappings, *((each.data_ptr(), each.shape, each.stride()) for each in tensors)
-
-
-def _reachable(flat: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
-    """A binding only takes tensors of the device, so host rows are located relative to one."""
-    if flat.device == segments.device:
-        return flat, segments
-    base, shifted = segments.new_empty(1, dtype=torch.uint8), segments.clone()
-    shifted[:, SEGMENT.fields.index("first_weight")] += flat.data_ptr() - base.data_ptr()
-    return base, shifted
-
-
-def _release(device: torch.device, flats: list[Tensor]) -> None:
-    """Host memory is freed at once, since nothing knows that a kernel reads it."""
-    if not is_capturing(device):
-        synchronize(device)

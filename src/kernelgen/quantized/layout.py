@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ class QuantizedTable(StoredTable):
     on_host: bool
     remapped_ids: int = 0
     first_remapping: int = NO_REMAPPING
+    is_keyed: ClassVar[bool] = False
 
     @property
     def kind(self) -> Hashable:

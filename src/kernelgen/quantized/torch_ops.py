@@ -1,15 +1,15 @@
 """What a tracer records in place of the eager forward pass."""
 
 import json
-import re
 import weakref
 
 import torch
 from torch import Tensor
 
-from kernelgen.genscript.row_formats import FORMATS, Minifloat, RowFormat, Scaled
-from kernelgen.quantized.engine import CHANGES, Engine, Options, memory_of
+from kernelgen.genscript.row_formats import format_named
+from kernelgen.quantized.engine import Engine, memory_of
 from kernelgen.quantized.layout import QuantizedTable
+from kernelgen.quantized.lookups import CHANGES, Lookups, Options
 from kernelgen.runtime.operators import operator
 from kernelgen.tables.forward import output_shape
 from kernelgen.torch_compat.autograd import version_of
@@ -19,12 +19,17 @@ from kernelgen.torch_compat.tracing import is_exporting
 _programs: dict[object, tuple[Engine, list[object], list[torch.UntypedStorage]]] = {}
 
 
-def forward(engine: Engine, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+def forward(engine: Lookups, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
     shape = output_shape(engine.widths, engine.pooling, indices.numel(), offsets.numel() - 1, [])
     batch = indices, offsets, None if weights is None else weights.detach()
     dtype = engine.options.output_dtype
     if torch.compiler.is_dynamo_compiling() and not is_exporting():
         return quantized_look_up(*batch, engine.handle, shape, dtype)
+    if not isinstance(engine, Engine):
+        raise RuntimeError(
+            "a ServingBags cannot be exported or traced, since its rows change. Ship its file, "
+            "and call the module itself or through torch.compile"
+        )
     rows, remappings = engine.buffers()
     tables = rows, list(remappings.values()), list(remappings)
     return quantized_embedding_bags(*batch, *tables, engine.description, shape, dtype)
@@ -44,7 +49,7 @@ def quantized_look_up(
     dtype: torch.dtype,
 ) -> Tensor:
     """For the compiler, which would guard every table that was an operand."""
-    return Engine.by_number[handle // CHANGES].look_up(indices, offsets, sample_weights)
+    return Lookups.by_number[handle // CHANGES].look_up(indices, offsets, sample_weights)
 
 
 @operator("quantized_embedding_bags", _fake)
@@ -62,11 +67,12 @@ def quantized_embedding_bags(
     """It needs no module, so that an exported program can be shipped."""
     by_index = dict(zip(remapped_tables, remappings, strict=True))
     memory = memory_of(rows, by_index)
-    for reference in Engine.by_number.valuerefs():  # a copy, as threads may be making engines
-        if (engine := reference()) and (engine.description, engine.memory) == (description, memory):
-            engine.refresh()
-            if engine.memory == memory:
-                return engine.look_up(indices, offsets, sample_weights)
+    for reference in Lookups.by_number.valuerefs():  # a copy, as threads may be making engines
+        own = reference()
+        if isinstance(own, Engine) and (own.description, own.memory) == (description, memory):
+            own.refresh()
+            if own.memory == memory:
+                return own.look_up(indices, offsets, sample_weights)
     # No module has these tensors. If they do not lie as the kernels need, the engine takes copies,
     # and takes them again after a write. A tensor of inference mode does not count its writes.
     key, tensors = (description, memory), [*rows, *remappings]
@@ -85,12 +91,7 @@ def quantized_embedding_bags(
 def _engine_from(description: str, dtype: torch.dtype) -> Engine:
     described, options = json.loads(description)
     tables = [
-        QuantizedTable(**fields | {"dtype": torch.uint8, "format": _format_named(fields["format"])})
+        QuantizedTable(**fields | {"dtype": torch.uint8, "format": format_named(fields["format"])})
         for fields in described
     ]
     return Engine(tables, Options(**options | {"output_dtype": dtype}))
-
-
-def _format_named(name: str) -> RowFormat:
-    numbers = map(int, re.findall(r"\d+", name))
-    return FORMATS.get(name) or (Scaled if name.startswith("int") else Minifloat)(*numbers)

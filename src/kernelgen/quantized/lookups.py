@@ -1,0 +1,153 @@
+"""The forward pass over quantized rows.
+
+Lookups take no lock, so that threads serve side by side. Each thread keeps its kernels in `_bound`,
+which every change replaces first. A lookup that finds it replaced has met a change.
+"""
+
+import itertools
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, cast
+
+import torch
+from torch import Tensor
+
+from kernelgen.genscript.dtypes import DType
+from kernelgen.genscript.operators.embedding import MAX_IDS
+from kernelgen.genscript.operators.quantized import SEGMENT, QuantizedLookup
+from kernelgen.quantized.layout import QuantizedTable
+from kernelgen.runtime.devices import is_capturing, synchronize
+from kernelgen.runtime.loader import bind
+from kernelgen.tables.forward import ForwardPass, as_factors
+from kernelgen.tables.layout import Layout
+from kernelgen.tables.table import Table
+from kernelgen.torch_compat.tracing import dynamic_int
+
+CHANGES = 2**32  # a handle is an engine's number times this, plus its count of changes
+_numbers = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Options:
+    feature_tables: tuple[int, ...]
+    pooling: str
+    output_dtype: torch.dtype
+    skip_bad_ids: bool
+    count_padding: bool
+
+
+class Lookups(ForwardPass):
+    """A subclass has the memory, and names it to `bind`."""
+
+    max_bags, max_output = MAX_IDS, sys.maxsize
+    by_number: ClassVar["weakref.WeakValueDictionary[int, Lookups]"] = weakref.WeakValueDictionary()
+    changes_in_place = True  # so a lookup that meets a change must run again
+
+    def __init__(self, tables: Sequence[QuantizedTable], options: Options) -> None:
+        bad_ids = "skip" if options.skip_bad_ids else "raise"
+        super().__init__(cast(Sequence[Table], tables), options.pooling, bad_ids)
+        self.tables, self.options = tables, options
+        self.lock, self.device = threading.RLock(), torch.device("meta")
+        self.widths = tuple(tables[index].dim for index in options.feature_tables)
+        self._bound = threading.local()
+        Lookups.by_number[number := next(_numbers)] = self
+        self.handle = dynamic_int(number * CHANGES)
+
+    def past_limit(self, ids: int, bags: int, outputs: int) -> ValueError:
+        limit = f"a call takes at most {MAX_IDS:,} ids, and as many bags"
+        return ValueError(f"{limit}; got {ids:,} and {bags:,}")
+
+    def look_up(self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None) -> Tensor:
+        bound = self._bound
+        if (parts := getattr(bound, "parts", None)) is None:
+            with self.lock:
+                self._bind_for_thread()
+                return self.look_up(indices, offsets, sample_weights)
+        layout, faults, new_output, kernels = parts
+        id_count, bags, features = indices.numel(), offsets.numel() - 1, len(self.widths)
+        if bags % features or not 0 < bags <= MAX_IDS or id_count > MAX_IDS:
+            self.plan(layout, id_count, offsets, None)  # refuses all but a valid empty batch
+        indices, offsets = indices.contiguous(), offsets.contiguous()
+        if sample_weights is not None:
+            sample_weights = as_factors(sample_weights, id_count, layout.device)
+        batch = bags // features
+        if self.pooling == "none":
+            output: Tensor = new_output(id_count, self.widths[0])
+        else:
+            output = new_output(batch, layout.output_width)
+        for kernel in kernels:
+            kernel(
+                indices=indices,
+                offsets=offsets,
+                sample_weights=sample_weights,
+                output=output,
+                batch=batch,
+            )
+        if bound is not self._bound:
+            faults.check()  # the kernels may be reading memory that only this call still holds
+            if self.changes_in_place:
+                return self.look_up(indices, offsets, sample_weights)
+        faults.poll()
+        return output
+
+    def unbind(self) -> None:
+        """The handle changes too, so that the compiler does not replay a CUDA graph of before."""
+        self._bound = threading.local()
+        self.handle = dynamic_int(int(self.handle) + 1)
+
+    def bind(
+        self,
+        layout: Layout,
+        operands: Sequence[tuple[Tensor, Tensor]],
+        remappings: Tensor | None,
+        keys: Tensor | None = None,
+    ) -> None:
+        """Give this thread its kernels. `operands` are each group's weights and segments."""
+        options, kernels = self.options, []
+        faults, output = self.faults.record(self.device), DType.parse(options.output_dtype)
+        groups = zip(layout.groups, operands, strict=True)
+        for group, (weights, segments) in groups if self.device.type != "meta" else ():
+            first = self.tables[min(group.places)]
+            kernel = bind(
+                QuantizedLookup(first.format, output, self.pooling != "none", first.is_keyed),
+                self.device,
+                weights=weights,
+                segments=segments,
+                remappings=remappings,
+                **{"keys": keys} if first.is_keyed else {},
+                fault=faults.tensor,
+                call=0,
+                widest=group.widest,
+                alignment=layout.alignment,
+                row_alignment=math.gcd(16, *(table.row_stride for _, table in group.members)),
+                mean=self.pooling == "mean",
+                count_padding=options.count_padding,
+                skip_bad_ids=options.skip_bad_ids,
+            )
+            kernels.append(kernel)
+        faults.begin_call()  # once will do, since nothing asks which call a fault came from
+        # The CPU kernel asks for huge pages itself, so the output needs no `allocator`.
+        new_output = torch.empty(0, dtype=options.output_dtype, device=self.device).new_empty
+        self._bound.parts = layout, faults, new_output, kernels
+
+    def _bind_for_thread(self) -> None:
+        raise NotImplementedError
+
+
+def reachable(flat: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
+    """A binding only takes tensors of the device, so host rows are located relative to one."""
+    if flat.device == segments.device:
+        return flat, segments
+    base, shifted = segments.new_empty(1, dtype=torch.uint8), segments.clone()
+    shifted[:, SEGMENT.fields.index("first_weight")] += flat.data_ptr() - base.data_ptr()
+    return base, shifted
+
+
+def release(device: torch.device, flats: list[Tensor]) -> None:
+    """Host memory is freed at once, since nothing knows that a kernel reads it."""
+    if not is_capturing(device):
+        synchronize(device)
