@@ -6,11 +6,14 @@ kinds of fault take turns, so that a call meets a different one on each tier.
 """
 
 import copy
+import os
 import random
 import signal
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -37,6 +40,13 @@ class Terminated(BaseException):
 
 
 FAULTS = (Injected, Terminated, StoreFull)
+
+
+@pytest.fixture
+def tmp_path():
+    """In memory, since hundreds of commits would each wait for a disk."""
+    with TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as folder:
+        yield Path(folder)
 
 
 @pytest.fixture(autouse=True)
@@ -245,6 +255,18 @@ def test_work_that_is_owed_does_not_need_its_inputs(places, tmp_path, form):
     saved["virtual.t.weights"].zero_()
     del store.ids
     assert_same(contents(bags)["t"]["weights"], contents(source)["t"]["weights"])
+
+
+def test_an_optimizer_is_checked_against_a_restore_that_is_owed(places, tmp_path):
+    trained([VirtualTable(8, "t")], range(2), rule="Adam")[0].snapshot(tmp_path / "rows.zip")
+    bags = EmbeddingBags([places.table(BackendType.SSD)])
+    store = bags.virtual_table(0).durable
+    store.ids = fail
+    with pytest.raises(Injected):
+        bags.restore(tmp_path / "rows.zip")
+    del store.ids
+    with pytest.raises(ValueError, match="optimizer layout"):
+        optim.RowwiseAdagrad(bags)
 
 
 def test_a_scan_goes_on_after_an_error(places):

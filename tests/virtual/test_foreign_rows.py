@@ -100,5 +100,3 @@ def test_a_missing_file_or_folder_is_named(saved):
     for call in bags.restore, bags.snapshot:
         with pytest.raises(FileNotFoundError, match=r"no such/x\.zip"):
             call(path.parent / "no such" / "x.zip")
-
-

@@ -171,7 +171,8 @@ def _check_values(manifest: Manifest) -> None:
         each for each in (manifest.saved_at, manifest.undated_downtime) if each is not None
     ]
     integers += [time for start, end in manifest.downtime for time in (start, end)]
-    numbers, names = [], [manifest.table]
+    numbers: list[float] = []
+    names = [manifest.table]
     if (progress := manifest.progress) is not None:
         integers += [progress["step"], progress["seed"], progress["swept"]]
         numbers += progress["states"].values()

@@ -30,6 +30,7 @@ from kernelgen.stores.records import (
 from kernelgen.stores.tensors import distinct, host_ids, is_among, pieces, where
 from kernelgen.tables.eviction import Eviction
 from kernelgen.tables.first_weights import Distribution, FirstWeights
+from kernelgen.tables.optimizer_state import Progress
 from kernelgen.tables.placeholder import VirtualParameter
 from kernelgen.tables.table import FIRST_ID, LAST_ID
 from kernelgen.tables.virtual_table import VirtualTable
@@ -52,6 +53,8 @@ class VirtualRows(CachedRows):
     """
 
     table: VirtualTable
+    progress: Progress | None
+    downtime: Downtime
 
     def __init__(self, table: VirtualTable, durable: DurableStore | None, turns: Turns) -> None:
         self.durable = durable
@@ -341,6 +344,7 @@ class VirtualRows(CachedRows):
         self.has_changed = True
 
     def check_states(self, states: Sequence[Field]) -> None:
+        self.finish_owed()  # a restore may yet change the layout
         held = self.cache.layout.states
         if held is not None and held != tuple(states) and len(self):
             has, wants = (", ".join(map(str, each)) or "no state" for each in (held, states))
@@ -351,7 +355,7 @@ class VirtualRows(CachedRows):
 
     def check_rule(self, rule: Optimizer) -> None:
         """After `check_states`: raise unless the states also mean to `rule` what they did."""
-        if self.cache.layout.states and len(self):
+        if self.cache.layout.states and len(self) and not self.table.read_only:
             manifest, sample = self.manifest(), self.cache.layout.blank(0)
             if not trained_by.is_known(manifest):
                 _, sample = next(self.chunks())
@@ -397,6 +401,7 @@ class VirtualRows(CachedRows):
 
     def manifest(self) -> Manifest:
         self.finish_owed()
+        rule = None if self.table.read_only else self.rule
         is_declared = self.distribution == Distribution.of(self.table.init_range)
         return replace(
             Manifest.of_empty(self.table),
@@ -404,7 +409,7 @@ class VirtualRows(CachedRows):
             seed=self.seed,
             rows=len(self),
             progress=self.progress,
-            trained_by=self._trained_by if self.rule is None else trained_by.describe(self.rule),
+            trained_by=self._trained_by if rule is None else trained_by.describe(rule),
             distribution=None if is_declared else list(self.distribution),
             saved_at=microseconds(self.clock),
             downtime=list(map(list, self.downtime.spans)),
