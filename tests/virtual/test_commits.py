@@ -116,17 +116,19 @@ def test_a_tag_names_its_newest_commit(places):
             bags.commit(tag)
 
 
-def test_half_a_rollback_is_never_committed_and_can_be_finished(places):
-    bags, _, commits = with_commits([places.table(SSD, name=name) for name in "ab"])
+def test_half_a_rollback_is_never_seen_and_the_next_call_finishes_it(places):
+    bags, optimizer, commits = with_commits([places.table(SSD, name=name) for name in "ab"])
     store = bags.virtual_table("b").durable
     store.checkout = fail
     with pytest.raises(StoreError, match="injected"):
         bags.checkout(commits[0])
-    with pytest.raises(StoreError, match="half way"):
-        bags.commit()
+    for call in (bags.commit, bags.close, lambda: bags(*batch_for(bags, 0))):
+        with pytest.raises(StoreError, match="injected"):
+            call()
     del store.checkout
-    bags.checkout(commits[0])
-    assert_same(contents(bags), expected_after(range(5), "ab"))
+    train(bags, optimizer, range(5, 10))
+    assert optimizer.step_count == 10
+    assert_same(contents(bags), expected_after(range(10), "ab"))
     bags.close()
 
 

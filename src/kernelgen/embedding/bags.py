@@ -387,7 +387,7 @@ class EmbeddingBags(StoringModule):
         if durable := [rows.name for rows in tables if rows.durable is not None]:
             raise TypeError(
                 f"table {durable[0]!r} cannot be copied or pickled, since its store has one "
-                "writer. Use snapshot() and restore(), or state_dict()"
+                "writer. Open it with read_only=True, or use snapshot() or state_dict()"
             )
         self.flush()
         rows = (

@@ -11,9 +11,7 @@ def connect(table: VirtualTable) -> DurableStore | None:
     if table.url is not None:
         from kernelgen.stores.server import ServerStore
 
-        if table.read_only:
-            return ServerStore(table.url, str(table.name), read_only=True)
-        return ServerStore(table.url, str(table.name))
+        return ServerStore(table.url, str(table.name), read_only=table.read_only)
     if table.path is not None:
         import_extra("rocksdict", "ssd", "a virtual table with a path")
         from kernelgen.stores.rocks import RocksReader, RocksWriter
@@ -22,6 +20,6 @@ def connect(table: VirtualTable) -> DurableStore | None:
         if table.read_only:
             return RocksReader(path, may_use_spare)
         # RocksDB keeps two write buffers, and they must not dwarf the cache.
-        budget = (table.cache_rows or 0) * table.tier.row_bytes or 8 * DEFAULT_CACHE_BYTES
-        return RocksWriter(path, may_use_spare, min(max(budget // 16, 16 << 20), 256 << 20))
+        budget = (table.cache_rows or 0) * table.tier.row_bytes or 16 * DEFAULT_CACHE_BYTES
+        return RocksWriter(path, may_use_spare, min(max(budget // 32, 16 << 20), 256 << 20))
     return None

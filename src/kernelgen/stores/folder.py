@@ -63,8 +63,10 @@ class Folder:
             raise StoreError(problem + advice_on_damage(spare))
         return spare
 
-    def prepared(self) -> Manifest | None:
-        return self._read(_PREPARED)[-1] if (self.path / _PREPARED).exists() else None
+    def prepared(self, may_be_damaged: bool) -> Manifest | None:
+        with suppress(OSError if may_be_damaged else FileNotFoundError):
+            return self._read(_PREPARED)[-1]
+        return None
 
     def checkpoint_of(self, manifest: Manifest) -> Path:
         return self.path / f"commit-{manifest.commit}"

@@ -144,15 +144,20 @@ class RocksReader(_RocksStore):
 
     def verify(self, commit: str) -> None:
         """It stays open, so that a checkout of several tables cannot fail half way."""
-        if self._verified is None or self._verified[1].commit != commit:
+        is_verified = self._verified is not None and self._verified[1].commit == commit
+        if not is_verified and not self._is_at(commit):
             with self._using("open", commit):
                 self._verified = self._open_commit(self.find(commit))
 
     def checkout(self, commit: str) -> None:
-        self.verify(commit)
-        assert self._verified is not None
-        (database, self.current), self._verified = self._verified, None
-        self._replace_database(database)
+        if not self._is_at(commit):
+            self.verify(commit)
+            assert self._verified is not None
+            (database, self.current), self._verified = self._verified, None
+            self._replace_database(database)
+
+    def _is_at(self, commit: str) -> bool:
+        return self._database is not None and self.current.commit == commit
 
     def close(self) -> None:
         self._verified = None
@@ -179,7 +184,7 @@ class RocksWriter(_RocksStore):
                 self._folder.history(may_use_spare)  # a folder of other files gets no lock file
                 self._lock.exclude_other_hosts()
                 self.history = self._folder.history(may_use_spare)
-                self.prepared = self._folder.prepared()
+                self.prepared = self._folder.prepared(may_use_spare)
             except BaseException:
                 self._lock.release()
                 raise

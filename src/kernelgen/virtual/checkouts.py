@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import count
 
 from kernelgen.stores.manifest import Manifest
 from kernelgen.virtual import history
 from kernelgen.virtual.commits import Committer, store_of, stores_of
+from kernelgen.virtual.owed import Change, Task
+from kernelgen.virtual.rows import trained_by
 from kernelgen.virtual.rows.virtual import VirtualRows
 
 Wanted = Mapping[str, str | None]  # an id or a tag by table. None is the last commit
@@ -27,15 +31,14 @@ class Checkouts:
     def check(self, wanted: Wanted) -> None:
         """Raise what a checkout would, as far as is known beforehand."""
         self.choose_for_writers(wanted)
-        self._follow(wanted, self._check_layouts)
+        self._follow(wanted, self._check_readers)
 
-    def roll_back(self, chosen: Mapping[str, Manifest]) -> None:
-        """It lasts once the committer has recorded it."""
+    def rollback(self, chosen: Mapping[str, Manifest], finish: Change) -> Task:
+        """It is owed once it has begun. It lasts once the committer has recorded it."""
         committer = self._committer
-        committer.is_torn = True
-        for rows in committer.tables:
-            self._go_to(rows, chosen[rows.name])
-        committer.is_torn = committer.has_stepped = False
+        changes: list[Change] = [partial(self._go_to, r, chosen[r.name]) for r in committer.tables]
+        changes += [partial(setattr, committer, "has_stepped", False), finish]
+        return Task(committer, lambda first: zip(changes[first:], count(first + 1)), 0)
 
     def move_readers(self, wanted: Wanted) -> None:
         self._follow(wanted, self._move)
@@ -52,7 +55,7 @@ class Checkouts:
             return {}
         stores.verify(chosen)
         for rows in committer.tables:
-            self._check_layout(rows, chosen[rows.name])
+            self._check_fit(rows, chosen[rows.name])
         return chosen
 
     def _follow(self, wanted: Wanted, use: Callable[[Mapping[str, Manifest]], None]) -> None:
@@ -61,7 +64,7 @@ class Checkouts:
         stores.follow({name: wanted[name] for name in stores.stores}, use)
 
     def _move(self, chosen: Mapping[str, Manifest]) -> None:
-        self._check_layouts(chosen)
+        self._check_readers(chosen)
         moved = []
         try:
             for rows in self._readers:
@@ -77,17 +80,20 @@ class Checkouts:
                 self._on_torn()
             raise
 
-    def _check_layouts(self, chosen: Mapping[str, Manifest]) -> None:
+    def _check_readers(self, chosen: Mapping[str, Manifest]) -> None:
         for rows in self._readers:
             if rows.name in chosen:
-                self._check_layout(rows, chosen[rows.name])
+                self._check_fit(rows, chosen[rows.name])
 
-    def _check_layout(self, rows: VirtualRows, manifest: Manifest) -> None:
+    def _check_fit(self, rows: VirtualRows, manifest: Manifest) -> None:
         place = f"commit {manifest.id} of {store_of(rows).place}"
         manifest.check(replace(rows.table, seed=None), place)
-        fitting = (None, rows.cache.layout.states)
-        if self._has_optimizer and manifest.rows and manifest.layout.states not in fitting:
+        if not (self._has_optimizer and manifest.rows and manifest.layout.states is not None):
+            return
+        if manifest.layout != rows.cache.layout:
             raise ValueError(f"{place} has another optimizer layout than the attached optimizer")
+        if rows.rule is not None:
+            trained_by.check(rows.rule, manifest, manifest.layout.blank(0), f"the rows of {place}")
 
     def _go_to(self, rows: VirtualRows, manifest: Manifest) -> None:
         store = store_of(rows)

@@ -158,24 +158,23 @@ def stores_of(tables: Sequence[VirtualRows]) -> Stores:
 
 
 class Committer:
-    """Commits those of a module's tables that write to a store."""
+    """Commits those of a module's tables that write to a store. Nothing may be owed to them."""
 
     def __init__(self, tables: Sequence[VirtualRows]) -> None:
         self.tables = [r for r in tables if r.durable is not None and not r.table.read_only]
         self.has_stepped = False
-        self.is_torn = False  # by a rollback that failed half way
         self._unpublished: list[VirtualRows] = []
         self._has_committed_changes = False
 
     @property
     def has_changes(self) -> bool:
         """Whether reopening might give other rows than these."""
-        return self.is_torn or self._is_changed or bool(self._unpublished or self._rolled_back())
+        return self._is_changed or bool(self._unpublished or self._rolled_back())
 
     @property
     def is_lost(self) -> bool:
         """Whether no commit can succeed, however often it is tried."""
-        return self.is_torn or any(store_of(r).is_lost for r in self.tables)
+        return any(store_of(r).is_lost for r in self.tables)
 
     @property
     def _is_changed(self) -> bool:
@@ -183,7 +182,6 @@ class Committer:
 
     @atomic_no_grad
     def commit(self, tag: str | None = None, in_checkpoint: bool = False) -> str:
-        self._check_whole()
         is_retry = bool(self._unpublished) and not self._is_changed
         self.finish()
         if (
@@ -211,7 +209,6 @@ class Committer:
     @atomic_no_grad
     def commit_for_checkpoint(self) -> None:
         """Afterwards the current commit has these rows, and outlasts plain commits."""
-        self._check_whole()
         self.finish()
         if self.has_changes or self.current_id() is None:
             self.commit(in_checkpoint=True)
@@ -244,15 +241,6 @@ class Committer:
 
     def _rolled_back(self) -> list[VirtualRows]:
         return [r for r in self.tables if store_of(r).current.id != store_of(r).history[-1].id]
-
-    def _check_whole(self) -> None:
-        for rows in self.tables:
-            rows.finish_owed()
-            if self.is_torn:
-                raise StoreError(
-                    f"table {rows.name!r} cannot commit, since a change to all its rows failed "
-                    "half way. Call checkout(), or reopen it, to get the last commit"
-                )
 
     def _repeat(self, tables: Sequence[VirtualRows], in_checkpoint: bool = False) -> None:
         manifests = [

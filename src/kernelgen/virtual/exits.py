@@ -9,6 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 
 _log = logging.getLogger("kernelgen")
@@ -67,7 +68,8 @@ def _install() -> None:
     gc.callbacks.append(_note_collection)
     os.register_at_fork(after_in_child=_waiting.clear)  # a child leaves its parent's stores alone
     # This one runs as the main thread ends, in a child of `multiprocessing` too.
-    threading._register_atexit(_commit_all)  # type: ignore[attr-defined]  # noqa: SLF001
+    with suppress(RuntimeError):  # it has ended already
+        threading._register_atexit(_commit_all)  # type: ignore[attr-defined]  # noqa: SLF001
     atexit.register(_commit_all)  # for what other threads and hooks have done since
 
 

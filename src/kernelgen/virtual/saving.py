@@ -1,6 +1,7 @@
 """Commits, snapshots and closing, for all the cached tables of one module."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from kernelgen.stores.manifest import StoreError
@@ -94,9 +95,8 @@ class Saving:
         chosen = checkouts.choose_for_writers(wanted)
         checkouts.move_readers(wanted)
         if chosen:
-            drop_gradients()
-            checkouts.roll_back(chosen)
-            self._resume_from(self._committer.tables)
+            resume = partial(self._resume_from, self._committer.tables)
+            self.turns.owed.perform([checkouts.rollback(chosen, resume)], drop_gradients)
             self._committer.record_rollback()
 
     @exclusive
