@@ -50,10 +50,8 @@ def power_law(rows: int, count: int, device: torch.device) -> Tensor:
 def stepper(bags: EmbeddingBags) -> Step:
     optimizer, gradients = optim.RowwiseAdagrad(bags), {}
 
-    def step(ids: Tensor, offsets: Tensor, model: Callable[[], None] | None = None) -> None:
+    def step(ids: Tensor, offsets: Tensor) -> None:
         output = bags(ids, offsets)
-        if model is not None:
-            model()
         if output.shape not in gradients:
             gradients[output.shape] = torch.randn_like(output)
         output.backward(gradients[output.shape])
@@ -193,29 +191,7 @@ def ssd(device: torch.device, folder: Path, rows: int = 1_000_000) -> None:
         above = milliseconds
 
 
-def prefetch(device: torch.device, folder: Path, rows: int = 300_000) -> None:
-    """The rest of the model is a sleep, as it is for a host that waits for its GPU."""
-    table = VirtualTable(DIM, backend="dram_ssd", path=folder / "ahead", cache_rows=rows // 10)
-    bags, step = filled(table, rows, device)
-    offsets = torch.arange(2049, device=device) * 16
-    batches = [power_law(rows, 2048 * 16, device) * SPREAD for _ in range(81)]
-
-    def model(upcoming: Tensor | None) -> None:
-        if upcoming is not None:
-            bags.prefetch(upcoming, offsets)
-        time.sleep(0.03)
-
-    times: dict[bool, list[float]] = {False: [], True: []}
-    for turn, (ids, upcoming) in enumerate(itertools.pairwise(batches)):
-        is_ahead, start = turn // 10 % 2 == 1, time.perf_counter()
-        step(ids, offsets, partial(model, upcoming if is_ahead else None))
-        times[is_ahead].append(1e3 * (time.perf_counter() - start))
-    print_header("DRAM_SSD step with 30 ms of other work, ms", "With prefetch, ms")
-    print_row(*map(statistics.median, times.values()))
-    bags.close(commit=False)
-
-
-def memory(_: torch.device, folder: Path, cache_rows: int = 2**18) -> None:
+def memory(_: torch.device, folder: Path, cache_rows: int = 2**20) -> None:
     cpu = torch.device("cpu")
     for rows, name in ((2**12, "warm-up"), (cache_rows, "t")):  # the first loads the libraries
         before = resident_bytes()
@@ -234,7 +210,7 @@ def memory(_: torch.device, folder: Path, cache_rows: int = 2**18) -> None:
 
 
 # Memory is first, before the others have grown the allocator's pools.
-PARTS = {"memory": memory, "dram": dram, "ssd": ssd, "prefetch": prefetch}
+PARTS = {"memory": memory, "dram": dram, "ssd": ssd}
 
 
 @click.command(help=__doc__)

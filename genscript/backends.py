@@ -74,6 +74,7 @@ class Backend:
     dialect: Dialect | None = None  # needed by templates/simt
     triton: TritonTraits | None = None  # needed by templates/triton
     has_launchers: bool = False  # a variant's `Pipeline` can be compiled ahead and started from C++
+    is_asynchronous: bool = True  # a launch returns before its kernel has run
     requirement: Requirement | None = None
 
     def __repr__(self) -> str:
@@ -119,6 +120,7 @@ CPU = Backend(
         *("-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast"),
     ),
     targets=_CPU_TARGETS,
+    is_asynchronous=False,
 )
 
 CUDA = Backend(

@@ -45,7 +45,6 @@ ALLOWED_SKIPS = {
     "this torch has a real runtime, which the tests on a GPU use",
     "cannot mount a private file system",
     "Inductor cannot link against a torch whose path has a space",
-    "virtual has no kernels for the ascend backend",
     "it has one kernel for every size",
     "its stripes have one width",
     "its tiles have one size",

@@ -16,10 +16,10 @@ def forget_chosen_kernels():
 
 @contextmanager
 def standing_in(runtime):
-    """Make `runtime` the one that serves CPU tensors. A CPU kernel that is called then raises."""
+    """Make `runtime` the first to serve CPU tensors. A CPU kernel runs only if it is named."""
+    others = {name: each for name, each in RUNTIMES.items() if name != runtime.backend.name}
     with (
-        patch.dict(RUNTIMES, {runtime.backend.name: runtime}),
-        patch.object(RUNTIMES["cpu"], "serves", lambda device: False),
+        patch.dict(RUNTIMES, {runtime.backend.name: runtime} | others, clear=True),
         patch.object(runtime, "serves", lambda device: device.type == "cpu"),
     ):
         forget_chosen_kernels()

@@ -113,7 +113,7 @@ def variants(draw: random.Random, device: torch.device) -> Iterator[Variant]:
     if case.is_weighted:
         yield embedding.SampleGradient(dtype)
     if case.storage != "device":
-        yield virtual.Index()
+        yield virtual.Caching()
 
 
 def measure(draw: random.Random, device: torch.device) -> Iterator[Result]:

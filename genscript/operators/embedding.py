@@ -45,6 +45,12 @@ class FaultCode(FaultCodes):
         "offsets must start at 0, never decrease, and end at the number of ids; got "
         "offsets[{position}] = {value}, in a bag of table {table!r}",
     )
+    STALE_GRAPH = (
+        3,
+        RuntimeError,
+        "the cache of a host table has moved since this CUDA graph was captured, for a larger "
+        "batch or a new optimizer, so its replay has trained nothing. Capture it again",
+    )
 
 
 SEGMENT = Record(

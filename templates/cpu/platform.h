@@ -23,6 +23,17 @@ KERNELGEN_INLINE void add_atomically(int64_t* word, int64_t value) {
   __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
 }
 
+// These two return what the word held.
+KERNELGEN_INLINE int64_t fetch_and_add(int64_t* word, int64_t value) {
+  return __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
+}
+
+KERNELGEN_INLINE int64_t compare_and_swap(int64_t* word, int64_t expected, int64_t value) {
+  return __sync_val_compare_and_swap(word, expected, value);
+}
+
+KERNELGEN_INLINE int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
+
 #if defined(__F16C__)
 KERNELGEN_INLINE float to_float(Half value) { return _cvtsh_ss(value.bits); }
 KERNELGEN_INLINE Half to_half(float value) { return {_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)}; }

@@ -238,7 +238,7 @@ class InBackward(DenseGradients):
 class Host(Fused):
     """Every batch has more rows than the cache."""
 
-    is_cached, compiles_whole, exports = True, False, False
+    is_cached, exports = True, False
 
     @classmethod
     def table(cls, dim, name, dtype):
@@ -331,7 +331,7 @@ class FbgemmTraining(Lookup):
 
 
 class FbgemmCached(FbgemmTraining):
-    is_cached, compiles_whole, exports = True, False, False
+    is_cached, exports = True, False
     location = fbgemm.EmbeddingLocation.MANAGED_CACHING
 
 

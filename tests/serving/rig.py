@@ -8,36 +8,17 @@ from unittest.mock import patch
 import torch
 
 from kernelgen import EmbeddingBags, VirtualTable
-from kernelgen.genscript.backends import CPU
-from kernelgen.genscript.operators.serving import Upkeep
 from kernelgen.quantized import quantize
-from kernelgen.quantized.serving import image
-from kernelgen.runtime import launch, loader
-from kernelgen.runtime.devices import RUNTIMES, CpuRuntime
+from kernelgen.runtime.devices import RUNTIMES
 from tests.simulation import forget_chosen_kernels
 
 EDGE_IDS = [-(2**63), 2**63 - 1, -1, 0, 1, 2**32, -(2**63) + 1]
 
 
 @contextmanager
-def host_kernels():
-    """A simulated device takes the CPU's place, but a serving table also needs a host."""
-    usual = launch.runtime_for
-
-    def runtime_for(backend, device):
-        return CpuRuntime() if backend == "cpu" else usual(backend, device)
-
-    with (
-        patch.object(image, "kernels", lambda: loader._load(Upkeep(), CPU)),
-        patch.object(launch, "runtime_for", runtime_for),
-    ):
-        yield
-
-
-@contextmanager
 def on_cpu():
     """Sets any simulated device aside, so that what a test expects comes from the CPU."""
-    with patch.dict(RUNTIMES, cpu=CpuRuntime()):
+    with patch.dict(RUNTIMES, {"cpu": RUNTIMES["cpu"]} | RUNTIMES, clear=True):
         forget_chosen_kernels()
         try:
             yield

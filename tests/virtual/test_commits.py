@@ -226,18 +226,18 @@ def test_an_older_store_opens_whole_without_the_file_that_it_never_synced(
 
 
 def test_a_commit_keeps_the_sightings(places, tier):
-    with EmbeddingBags([places.table(tier)]) as bags:
-        rows, manifest = bags.virtual_table(0), bags.virtual_table(0).manifest()
+    def table(**options):
+        return places.table(tier, admit_after=2, admission_bytes=2**21, **options)
+
+    with EmbeddingBags([table()]) as bags:
         for tag in "xy":
-            rows.manifest = lambda tag=tag: replace(manifest, sightings=tag.encode() * 2**21)
+            bags.virtual_table(0).set_sightings(tag.encode() * 2**21)
             bags.commit(tag)
         bags.checkout("x")
-        assert rows.durable.current.sightings == b"x" * 2**21
-    for commit, read_only in ((None, False), ("y", True)):
-        with EmbeddingBags([places.table(tier, commit=commit, read_only=read_only)]) as bags:
-            assert (
-                bags.virtual_table(0).durable.current.sightings == (commit or "x").encode() * 2**21
-            )
+        assert bags.virtual_table(0).cache.sightings == b"x" * 2**21
+    for commit in (None, "y"):
+        with EmbeddingBags([table(commit=commit)]) as bags:
+            assert bags.virtual_table(0).cache.sightings == (commit or "x").encode() * 2**21
 
 
 def test_a_folder_does_not_grow_with_the_commits_that_are_gone(places):

@@ -60,7 +60,7 @@ def test_an_erased_row_starts_again(hardware, places, tier):
     assert ids_of(EmbeddingBags([places.table(tier)])) == []
 
 
-def test_erasing_a_pinned_row_trains_it_from_its_first_weights(hardware):
+def test_erasing_a_row_before_its_step_trains_it_from_its_first_weights(hardware):
     bags, optimizer = trained([VirtualTable(4, cache_rows=2)], device=hardware, rule="SGD")
     rows = bags.virtual_table(0)
     first = rows.read([7]).weights
@@ -156,7 +156,7 @@ def test_another_optimizer_may_attach_until_there_are_rows():
 
 
 def test_a_table_fills_its_last_slot_and_then_refuses_more_rows(monkeypatch):
-    monkeypatch.setattr("kernelgen.virtual.cache.MAX_SLOTS", 100)
+    monkeypatch.setattr("kernelgen.virtual.sharing.MAX_SLOTS", 100)
     bags, optimizer = trained([VirtualTable(8, "t")])
     for ids in IDS[:100].split(25):
         bags(ids, torch.tensor([0, 25])).sum().backward()

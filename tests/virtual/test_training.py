@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-from torch._dynamo.testing import EagerAndRecordGraphs
 
 from kernelgen import BackendType, EmbeddingBags, HostTable, Table, VirtualTable, optim, spec
 from kernelgen.genscript.optimizers import BUILT_IN
@@ -186,12 +185,6 @@ def test_python_does_no_more_for_many_hits_than_for_few():
     assert calls_in_a_step(spread_ids(5000)) < 1.1 * calls_in_a_step(IDS[:10])
 
 
-def test_a_lookup_that_guessed_hits_is_made_again_after_a_miss(device):
-    twins = Twins([VirtualTable(8, cache_rows=30), Table(len(IDS), 4), VirtualTable(4)], device)
-    twins.cached.engine.cache.speculates = True
-    twins.run([0, 0, 1, 1, 1, 2, 2])
-
-
 def test_variable_batch_sizes(device):
     twins = Twins(mixed_tables(), device)
     ranks, offsets = ranks_for(0, bags=12)
@@ -209,17 +202,22 @@ def test_variable_batch_sizes(device):
     twins.check()
 
 
-def test_under_torch_compile(hardware):
-    bags, optimizer = trained([VirtualTable(8, "t", cache_rows=9)], device=hardware)
-    backend = EagerAndRecordGraphs()
-    compiled = torch.compile(lambda *batch: bags(*batch) + 1, backend=backend)
-    for step in range(3):
-        output = compiled(*batch_for(bags, step))
-        output.backward(gradient_for(output, step))
-        optimizer.step()
-    nodes = [node for module in backend.graphs for node in module.graph.nodes]
-    assert {node.name for node in nodes if node.op.startswith("call")} == {"add"}  # no cache work
-    assert_same(contents(bags), expected_after(range(3), device=hardware))
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_it_compiles_whole_while_slabs_grow_and_rows_leave(hardware, backend):
+    twins = Twins(mixed_tables(), hardware)
+    compiled = torch.compile(
+        lambda *batch: twins.cached(*batch) * 1, backend=backend, fullgraph=True, dynamic=True
+    )
+    for turn in (0, 10):
+        batches = [twins.batch(turn + step, bags=6 + turn + 20 * step) for step in range(2)]
+        pending = [
+            (compiled(ids, offsets), twins.dense(ranks, offsets)) for ids, ranks, offsets in batches
+        ]
+        for outputs in pending:
+            assert_same(*outputs)
+            twins.backward(outputs, turn)
+        twins.step()
+    twins.check()
 
 
 def test_updating_in_backward(hardware):
@@ -253,10 +251,9 @@ def test_a_batch_larger_than_the_cache_grows_the_slab_for_that_step(hardware, pl
     twins.step()
     assert rows.statistics().resident_rows == 32
     twins.run(range(4, 6))
-    assert rows.cache.slab.capacity == 32
 
 
-def test_rows_stay_pinned_through_accumulation_and_evaluation(device):
+def test_rows_come_back_after_accumulation_and_evaluation(device):
     twins = Twins(mixed_tables(), device)
     for turn in (0, 10):
         pending = [twins.forward(turn + step, bags=4 * step + 2) for step in range(3)]
@@ -269,7 +266,7 @@ def test_rows_stay_pinned_through_accumulation_and_evaluation(device):
     twins.check()
 
 
-def test_zero_grad_between_forward_and_backward_keeps_the_pins(hardware):
+def test_zero_grad_between_forward_and_backward_changes_nothing(hardware):
     twins = Twins(mixed_tables(), hardware)
     for step in range(10):
         outputs = twins.forward(step)
@@ -290,13 +287,18 @@ def test_a_forward_may_run_one_step_ahead(hardware):
     twins.check()
 
 
-def test_outputs_that_are_kept_do_not_pin_for_ever():
-    bags, optimizer = trained([VirtualTable(8, cache_rows=5)])
-    abandoned = bags(*batch_for(bags, 0))
-    train(bags, optimizer, range(1, 4))
-    assert bags.virtual_table(0).statistics().resident_rows == 5
-    with pytest.raises(RuntimeError, match="no longer pinned"):
-        abandoned.sum().backward()
+def test_an_output_that_is_kept_holds_no_row_and_trains_its_own_whenever_it_is_used(device):
+    twins = Twins([VirtualTable(8, cache_rows=5), HostTable(len(IDS), 4, cache_rows=5)], device)
+    kept = twins.forward(0)
+    twins.run(range(1, 4))
+    for step in range(4, 7):
+        twins.forward(step)
+    with torch.no_grad():
+        twins.forward(7)
+    assert twins.cached.virtual_table(0).statistics().resident_rows == 5
+    twins.backward(kept, 0)
+    twins.step()
+    twins.check()
 
 
 @pytest.mark.parametrize("lead", [0, 1, 2])

@@ -27,12 +27,13 @@ from kernelgen.tables.options import (
 )
 from kernelgen.tables.placeholder import VirtualParameter
 from kernelgen.tables.store import TableStore
-from kernelgen.tables.table import Table
+from kernelgen.tables.table import HostTable, Table
 from kernelgen.tables.variable_batch import BatchSizes
 from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks, parameters_of
 from kernelgen.torch_compat.tracing import is_tracing
 from kernelgen.virtual import commit_dicts, state_dicts
 from kernelgen.virtual.history import Commit
+from kernelgen.virtual.normal import fill_normal
 from kernelgen.virtual.row_cache import RowCache
 from kernelgen.virtual.rows import Statistics
 from kernelgen.virtual.rows.virtual import VirtualRows
@@ -115,8 +116,10 @@ class EmbeddingBags(StoringModule):
 
     def reset_parameters(self) -> None:
         """Draw the weights from N(0, 1), as `nn.EmbeddingBag` does."""
-        for weights in self.weights:
-            if weights.numel():  # a virtual table keeps its rows and its first weights
+        for table, weights in zip(self.tables, self.weights, strict=True):
+            if isinstance(table, HostTable):
+                fill_normal(weights, self.device)
+            elif weights.numel():  # a virtual table keeps its rows and its first weights
                 weights.normal_()
 
     def forward(

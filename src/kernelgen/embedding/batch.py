@@ -26,26 +26,38 @@ class Batch:
     version_stamp: tuple[int, int]  # the gradient's version and address, when it was recorded
     stream: torch.Stream | None  # the last one to use its tensors
     layout: Layout  # `saved` may be ahead of it, since each backward through a lookup shares that
+    stamp: int  # and likewise of this, which is the turn of a cache
     is_merged: bool = False  # of several lookups, so that its ids do not come by feature
     # These are made when they are first wanted. Clipping and the update then share them.
     ordered: Tensor | None = None
     squared_norms: Tensor | None = None
     sparse_gradients: list[Tensor] | None = None
-    merged_with: "tuple[list[Batch], Batch] | None" = None  # earlier batches, and the result
+    # Earlier batches with their stamps, and the result.
+    merged_with: "tuple[list[tuple[Batch, int]], Batch] | None" = None
 
     @classmethod
     def of(
         cls, saved: SavedLookup, gradient: Tensor, tables: frozenset[int] = frozenset()
     ) -> "Batch":
         gradient = (gradient.detach() if gradient.requires_grad else gradient).contiguous()
-        stamp = version_of(gradient), gradient.data_ptr()
-        return cls(saved, gradient, tables, stamp, saved.layout.current_stream(), saved.layout)
+        version = version_of(gradient), gradient.data_ptr()
+        return cls(
+            saved,
+            gradient,
+            tables,
+            version,
+            saved.layout.current_stream(),
+            saved.layout,
+            saved.stamp,
+        )
 
     @property
     def tensors(self) -> list[Tensor]:
         saved = self.saved
         own = (self.gradient, saved.entries, saved.routes, saved.winners, saved.read_scales)
-        return [each for each in (*own, self.ordered, self.squared_norms) if each is not None]
+        return [
+            each for each in (*own, saved.ids, self.ordered, self.squared_norms) if each is not None
+        ]
 
     def make_ready(self) -> None:
         """Before any use that is later than the backward pass that made it."""
@@ -61,10 +73,10 @@ class Batch:
                 self.stream = stream
 
     def follow_lookup(self) -> None:
-        """After `saved` has been translated to another layout."""
+        """After `saved` has been translated to another layout, or other slots."""
         moved = Batch.of(self.saved, self.gradient.to(self.saved.layout.device))
         self.gradient, self.version_stamp = moved.gradient, moved.version_stamp
-        self.stream, self.layout = moved.stream, moved.layout
+        self.stream, self.layout, self.stamp = moved.stream, moved.layout, moved.stamp
         self.ordered = self.squared_norms = self.sparse_gradients = self.merged_with = None
 
     def sorted_entries(self) -> Tensor:

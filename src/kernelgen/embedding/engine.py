@@ -39,12 +39,12 @@ class Engine:
     def __init__(self, store: TableStore, pooling: str, bad_ids: str, device: torch.device) -> None:
         self.store, self.lock = store, RLock()
         self.forward_pass = ForwardPass(store.tables, pooling, bad_ids)
-        self.kernels = GradientKernels(store, self.forward_pass)
         self.updater: Updater | None = None
         self._placed: list[Tensor] = []  # the parameters that the kernels read
         self._placements = 0
         is_cached = any(isinstance(table, VirtualTable | HostTable) for table in store.tables)
         self.cache = RowCache(store, self.forward_pass, self.lock) if is_cached else None
+        self.kernels = GradientKernels(store, self.forward_pass, self.cache)
         # FBGEMM gives sample weights a gradient from rows that a later update has changed.
         self.allows_stale_rows = False
         # A compiled graph takes this as an input, so that modules of one shape share the graph.
@@ -181,7 +181,6 @@ class Engine:
         tables = self.store.tables_in(wanted)
         if self.cache is not None:
             self.cache.refuse_gradients(tables)
-            self.cache.reach_backward(batch.saved)
         with self.lock:
             compute = self.kernels.sparse if sparse else self.kernels.dense
             return self.store.as_parameters(iter(compute(batch, tables)))
@@ -195,7 +194,6 @@ class Engine:
                 )
             if self.cache is None:
                 return self.kernels.of_sample_weights(saved, gradient)
-            self.cache.reach_backward(saved)
             return self.cache.exclusively(self.kernels.of_sample_weights, saved, gradient)
 
     @contextmanager

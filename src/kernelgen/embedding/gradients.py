@@ -18,18 +18,22 @@ from kernelgen.tables.forward import ForwardPass
 from kernelgen.tables.layout import Group, Layout
 from kernelgen.tables.saved_lookup import SavedLookup, keys_of, with_keys
 from kernelgen.tables.store import TableStore
+from kernelgen.virtual.row_cache import RowCache
 
 
 class GradientKernels:
     """A batch whose lookup met a fault has gradients of zero."""
 
-    def __init__(self, store: TableStore, forward: ForwardPass) -> None:
-        self.store, self.forward = store, forward
+    def __init__(self, store: TableStore, forward: ForwardPass, cache: RowCache | None) -> None:
+        self.store, self.forward, self.cache = store, forward, cache
         self._memory = RecycledMemory()
 
-    def combine(self, batches: Sequence[Batch]) -> Batch | None:
-        """One batch for all that no fault has spoiled, ready for the present layout and stream."""
-        layout, sound = self.store.storage.layout, []
+    def combine(self, batches: Sequence[Batch], beside: Sequence[Batch] = ()) -> Batch | None:
+        """One batch for all that no fault has spoiled, ready for the present layout and stream.
+
+        Its rows are then resident, and so are those of the batches `beside` it.
+        """
+        sound = []
         for batch in batches:
             saved = batch.saved
             # A kernel reads one fault record, so those of other threads are waited for.
@@ -38,13 +42,17 @@ class GradientKernels:
             ):
                 continue
             batch.make_ready()
-            if batch.layout is not layout:
-                self.forward.follow(saved, layout)
-                batch.follow_lookup()
             sound.append(batch)
+        if self.cache is not None:
+            self.cache.bring_back([batch.saved for batch in (*sound, *beside)])
+        layout = self.store.storage.layout
+        for batch in (*sound, *beside):
+            if batch.layout is not layout or batch.stamp != batch.saved.stamp:
+                self.forward.follow(batch.saved, layout)
+                batch.follow_lookup()
         if len(sound) < 2:
             return sound[0] if sound else None
-        *earlier, last = sound
+        earlier, last = [(batch, batch.stamp) for batch in sound[:-1]], sound[-1]
         if last.merged_with is None or last.merged_with[0] != earlier:
             last.merged_with = earlier, merge(sound)
         last.merged_with[1].make_ready()
@@ -106,11 +114,13 @@ class GradientKernels:
         return batch.squared_norms
 
     def of_sample_weights(self, saved: SavedLookup, gradient: Tensor) -> Tensor:
-        storage, flat = self.store.storage, gradient.contiguous().view(-1)
-        layout = storage.layout
         products = torch.zeros_like(saved.entries, dtype=torch.float32)
         if saved.is_rejected:
             return products
+        if self.cache is not None:
+            self.cache.bring_back([saved])
+        storage, flat = self.store.storage, gradient.contiguous().view(-1)
+        layout = storage.layout
         self.forward.follow(saved, layout)
         for group, weights in zip(layout.groups, storage.flats, strict=True):
             if (key := (SampleGradient, group, flat.dtype)) not in layout.cache:

@@ -48,7 +48,7 @@ class Recorder:
         self.used = set(range(len(kernels.store.tables)))
         self.on_gradient: Callable[[Batch | None], None] | None = None
         self.on_discard: Callable[[], None] = lambda: None
-        self._round = self._dropped = 0
+        self._dropped = 0
         self._only: frozenset[int] | None = None
         self._offered: dict[int, list[Batch]] = {}
         # Through autograd, each table's gradient would cost 11 µs. So a lookup's node hangs on
@@ -177,7 +177,6 @@ class Recorder:
     def clear(self) -> None:
         """After a step."""
         self.batches, self.seen, self.is_hidden = [], {}, False
-        self._round += 1
 
     def discard(self) -> None:
         """Drop every gradient, without a step."""
@@ -185,7 +184,7 @@ class Recorder:
             is_waste = not self.was_stepped and self.has_gradients
             if self.batches or self.seen:
                 self.clear()
-            self.on_discard()
+                self.on_discard()
         if is_waste:
             self._dropped += 1
             if self._dropped >= (2 if self.passed_over_by else _UNSTEPPED_ROUNDS):
@@ -209,7 +208,7 @@ class Recorder:
         self.has_trained_table, self.has_hooked_table = bool(trained), bool(trained & hooked)
 
     def _new(self, index: int, batches: Sequence[Batch] = ()) -> GradientTensor:
-        return GradientTensor.of(TableGradient(self.kernels, index, self._round, batches))
+        return GradientTensor.of(TableGradient(self.kernels, index, batches))
 
     def _own(self, index: int) -> TableGradient:
         if (tensor := self.seen.get(index)) is None:
@@ -219,8 +218,7 @@ class Recorder:
     def _as_own(self, index: int, gradient: Tensor) -> GradientTensor:
         if isinstance(gradient, GradientTensor):
             value = gradient.value
-            is_current = value.round == self._round or not value.is_cached  # its rows are pinned
-            if (value.kernels, value.index) == (self.kernels, index) and is_current:
+            if (value.kernels, value.index) == (self.kernels, index):
                 return gradient
             gradient = gradient.to_dense()
         own = self._new(index)

@@ -1,6 +1,7 @@
 """The gradient of one fused table, which is not summed until something needs the sums."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from copy import copy
 
 import torch
@@ -8,16 +9,14 @@ from torch import Tensor
 
 from kernelgen.embedding.batch import Batch
 from kernelgen.embedding.gradients import GradientKernels
+from kernelgen.stores.tensors import distinct
 
 
 class TableGradient:
     """Its value is `factor` times the sum of `batches`, plus `summed`. All of it is fp32."""
 
-    def __init__(
-        self, kernels: GradientKernels, index: int, round: int, batches: Sequence[Batch] = ()
-    ) -> None:
-        """`round` counts the times that the module's gradients have been stepped or dropped."""
-        self.kernels, self.index, self.round = kernels, index, round
+    def __init__(self, kernels: GradientKernels, index: int, batches: Sequence[Batch] = ()) -> None:
+        self.kernels, self.index = kernels, index
         self.clear()
         self.batches = list(batches)
 
@@ -28,6 +27,8 @@ class TableGradient:
         # The rows of a dense `summed` that a step updates even if they are zero. None is all.
         self.touched: Tensor | None = None
         self.unscaled_by: Tensor | None = None
+        # A cached table's rows do not keep their slots. Its `summed` has a row for each of these.
+        self.ids: Tensor | None = None
 
     def copy(self) -> "TableGradient":
         twin = copy(self)
@@ -37,14 +38,13 @@ class TableGradient:
 
     def to(self, device: torch.device) -> "TableGradient":
         """In place. The batches follow their tables when they are next used."""
-        for name in ("factor", "summed", "touched", "unscaled_by"):
+        for name in ("factor", "summed", "touched", "unscaled_by", "ids"):
             if (tensor := getattr(self, name)) is not None:
                 setattr(self, name, tensor.to(device))
         return self
 
     @property
     def is_cached(self) -> bool:
-        """Then its rows are slots of the cache, and mean nothing outside it."""
         return self.kernels.store.storage.layout.tables[self.index].is_slab
 
     def add_batch(self, batch: Batch) -> None:
@@ -68,17 +68,16 @@ class TableGradient:
 
     def settle(self) -> None:
         """Sum the batches into `summed`."""
-        if (batch := self.kernels.combine(self.batches)) is not None:
-            if self.summed is not None and not self.summed.is_sparse and self.touched is None:
+        with nullcontext() if self.kernels.cache is None else self.kernels.cache.turns.lock:
+            if (batch := self.kernels.combine(self.batches)) is None:
+                pass
+            elif self.is_cached:
+                self._add_by_id(self._sparse_sum(batch))
+            elif self.summed is not None and not self.summed.is_sparse and self.touched is None:
                 (total,) = self.kernels.dense(batch, (self.index,), torch.float32)
+                self._add(self._scaled(total))
             else:
-                if batch.sparse_gradients is None:
-                    every = tuple(range(len(batch.saved.layout)))
-                    batch.sparse_gradients = self.kernels.sparse(batch, every, torch.float32)
-                total = batch.sparse_gradients[self.index].clone()
-            if self.factor is not None:
-                _values(total).mul_(self.factor)
-            self._add(total)
+                self._add(self._sparse_sum(batch))
         self.batches, self.factor = [], None
 
     def values(self) -> Tensor:
@@ -107,6 +106,8 @@ class TableGradient:
         self.settle()
         if (summed := self.summed) is None:
             return None
+        if self.ids is not None:
+            return self.ids, summed
         if summed.is_sparse:
             return summed.indices()[0], summed.values()
         if self.touched is None:
@@ -121,16 +122,38 @@ class TableGradient:
             f"cannot take {purpose}. It can be cleared, scaled and clipped"
         )
 
+    def _sparse_sum(self, batch: Batch) -> Tensor:
+        if batch.sparse_gradients is None:
+            every = tuple(range(len(batch.saved.layout)))
+            batch.sparse_gradients = self.kernels.sparse(batch, every, torch.float32)
+        return self._scaled(batch.sparse_gradients[self.index].clone())
+
+    def _scaled(self, total: Tensor) -> Tensor:
+        if self.factor is not None:
+            _values(total).mul_(self.factor)
+        return total
+
+    def _add_by_id(self, by_slot: Tensor) -> None:
+        storage = self.kernels.store.storage
+        group, place = storage.layout.locate(self.index)
+        row_ids = storage.row_ids[group]
+        assert row_ids is not None
+        terms = [(place.rows(row_ids)[by_slot.indices()[0]], by_slot.values())]
+        if self.ids is not None and self.summed is not None:
+            terms.append((self.ids, self.summed))
+        ids = distinct(torch.cat([own for own, _ in terms]))
+        summed = by_slot.values().new_zeros(len(ids), by_slot.shape[1])
+        for own, values in terms:
+            summed[torch.searchsorted(ids, own)] += values
+        self.ids, self.summed = ids, summed
+
     def _add(self, gradient: Tensor) -> None:
         if self.summed is None:
             self.summed = gradient.coalesce() if gradient.is_sparse else gradient
         elif not gradient.is_sparse:
             self.summed, self.touched = gradient + self.summed, None
         elif self.summed.is_sparse:
-            # A slab may have changed size between the two.
-            shape = max(self.summed.shape, gradient.shape)
-            terms = (each.clone().sparse_resize_(shape, 1, 1) for each in (self.summed, gradient))
-            self.summed = torch.add(*terms).coalesce()
+            self.summed = (self.summed + gradient).coalesce()
         else:
             self.summed.add_(gradient)
             if self.touched is not None:
@@ -143,7 +166,9 @@ def _values(gradient: Tensor) -> Tensor:
 
 def keep_for(stream: torch.Stream, gradients: Sequence[TableGradient]) -> None:
     """A step frees them at once, and the streams that made them must not reuse their memory yet."""
-    owned = (part for each in gradients for part in (each.factor, each.summed, each.touched))
+    owned = (
+        part for each in gradients for part in (each.factor, each.summed, each.touched, each.ids)
+    )
     for tensor in {id(each): each for each in owned if each is not None}.values():
         for part in (tensor.indices(), tensor.values()) if tensor.is_sparse else (tensor,):
             part.record_stream(stream)

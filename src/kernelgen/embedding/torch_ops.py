@@ -44,7 +44,8 @@ def forward(
     is_sparse = trains and (sparse if updater is None else updater.recorder.has_hooked_table)
     if engine.cache is not None and is_exporting():
         raise RuntimeError("a module with virtual or host tables cannot be exported")
-    if engine.cache is not None or (is_sparse and not is_exporting()):
+    is_cached = engine.cache is not None
+    if (is_cached and trains and updater is None) or (is_sparse and not is_exporting()):
         batch = indices, offsets, sample_weights, batch_sizes
         return _eagerly(engine, *batch, output_dtype, training, sparse)
     sizes = [] if batch_sizes is None else flatten(batch_sizes, len(engine.widths))
@@ -61,13 +62,16 @@ def forward(
             parts += " winners"
         if updater is not None and updater.scales_reads and training:
             parts += " read_scales"
+        if is_cached:
+            parts += " ids"
     output: Tensor = differentiable_look_up(
-        tables=[*engine.store.parameters()] if updater is None else [],
+        tables=[*engine.store.parameters()] if updater is None and not is_cached else [],
         anchor=updater.recorder.compiled_anchor if updater is not None and trains else None,
         indices=indices,
         offsets=offsets,
         sample_weights=sample_weights,
         batch_sizes=sizes,
+        features=len(engine.widths),
         handle=engine.handle,
         modes=[training, trains, weighs],
         parts=parts,
@@ -79,13 +83,13 @@ def forward(
 
 @never_compiled
 def _eagerly(engine: Engine, *arguments: Any) -> Tensor:
-    """The host serves a cache's misses, and the compiler has no sparse tensors."""
-    refuse_tracing("a lookup with cached tables or sparse gradients")
+    """The compiler has no sparse tensors, and a cached table cannot be its operand."""
+    refuse_tracing("a lookup with sparse gradients, or with cached tables and no fused optimizer")
     return engine.forward(*arguments)
 
 
 def _fake_results(
-    indices: Tensor, parts: str, shape: list[int], dtype: torch.dtype, **_: object
+    indices: Tensor, features: int, parts: str, shape: list[int], dtype: torch.dtype, **_: object
 ) -> list[Tensor]:
     output, ids = indices.new_empty(shape, dtype=dtype), indices.numel()
     if not parts:
@@ -95,9 +99,10 @@ def _fake_results(
         "routes": (ids, torch.int64),
         "winners": (math.prod(shape), torch.int32),
         "read_scales": (ids, torch.float32),
+        "ids": (ids + 2 * features + 1, torch.int64),
     }
     tensors = [indices.new_empty(kinds[name][0], dtype=kinds[name][1]) for name in parts.split()]
-    return [output, torch.empty(3, dtype=torch.int64, device="cpu"), *tensors]
+    return [output, torch.empty(4, dtype=torch.int64, device="cpu"), *tensors]
 
 
 @operator("look_up", _fake_results, _ON_HOST)
@@ -107,6 +112,7 @@ def look_up(
     offsets: Tensor,
     sample_weights: Tensor | None,
     batch_sizes: list[int],
+    features: int,
     handle: int,
     modes: list[bool],
     parts: str,
@@ -115,7 +121,7 @@ def look_up(
 ) -> list[Tensor]:
     """The output, then what is saved if there are any `parts`."""
     engine = Engine.by_handle[handle]
-    sizes = by_feature(batch_sizes, len(engine.widths))
+    sizes = by_feature(batch_sizes, features)
     with engine.lock:
         own = map(Tensor.data_ptr, engine.store.parameters() if tables else ())
         is_own = list(map(Tensor.data_ptr, tables)) == list(own)
@@ -124,16 +130,16 @@ def look_up(
             output, saved = engine.look_up(indices, offsets, sample_weights, sizes, dtype, *modes)
     if saved is None:
         return [output]
-    numbers = array("q", (saved.faults.address, saved.call, saved.version))
+    numbers = array("q", (saved.faults.address, saved.call, saved.version, saved.stamp))
     tensors = (getattr(saved, name) for name in parts.split())
     return [output, torch.frombuffer(numbers, dtype=torch.int64), *tensors]
 
 
 def _unpack(engine: Engine, saved: list[Tensor], parts: str) -> SavedLookup:
-    (address, call, version), layout = saved[0].tolist(), engine.store.storage.layout
+    (address, call, version, stamp), layout = saved[0].tolist(), engine.store.storage.layout
     tensors: dict[str, Any] = dict(zip(parts.split(), saved[1:], strict=True))
     faults = FaultRecord.at(layout.device, address)
-    return SavedLookup(layout, faults, call, **tensors, version=version)
+    return SavedLookup(layout, faults, call, **tensors, stamp=stamp, version=version)
 
 
 @operator("offer_batch", lambda gradient, **_: gradient.new_empty(1).float(), _ON_HOST)
@@ -217,6 +223,7 @@ def differentiable_look_up(
     offsets: Tensor,
     sample_weights: Tensor | None,
     batch_sizes: list[int],
+    features: int,
     handle: int,
     modes: list[bool],
     parts: str,
@@ -224,7 +231,12 @@ def differentiable_look_up(
     dtype: torch.dtype,
 ) -> Tensor:
     """The compiler takes this apart, so that a compiled call does not pay for autograd."""
-    batch = {"indices": indices, "offsets": offsets, "batch_sizes": batch_sizes}
+    batch = {
+        "indices": indices,
+        "offsets": offsets,
+        "batch_sizes": batch_sizes,
+        "features": features,
+    }
     others = batch | {
         "handle": handle,
         "modes": modes,

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -25,6 +26,7 @@ from kernelgen.tables.saved_lookup import SavedLookup
 from kernelgen.torch_compat import amp
 from kernelgen.torch_compat.autograd import after_backward, mark_written
 from kernelgen.torch_compat.tracing import only_inlined
+from kernelgen.virtual.cache import Ids
 from kernelgen.virtual.row_cache import RowCache
 
 # Some tables of a step, the batch that they take their gradients from, and a factor for each table.
@@ -58,11 +60,10 @@ class Updater:
         self._queued: Callable[[], object] = lambda: None  # the update that a running pass holds
         if in_backward:
             amp.watch_scalers()
-        if in_backward or cache is not None:
             # Weakly, since in a cycle the tables' memory would outlive their last user.
             recorder.on_gradient = partial(Updater._meet_gradient, weakref.proxy(self))
         if cache is not None:
-            recorder.on_discard = cache.release
+            recorder.on_discard = cache.trim
 
     def configure(self, rule: Optimizer, groups: Sequence[ParamGroup]) -> None:
         """`rule` has the same states as before."""
@@ -96,9 +97,9 @@ class Updater:
         store, trained = self._store, self.recorder.trained
         if trains and self.sweeps:
             fault = self.recorder.kernels.forward.faults.record(store.device).tensor
-            if self._cache is not None:
-                self._cache.sweep(trained, fault)
             sweep(store.storage, self.state, trained, fault)
+            if self._cache is not None:  # last, since it may be left owed
+                self._cache.sweep(trained, fault)
         return partial(read_scales, self.state, trained) if self.scales_reads else None
 
     def step(self, factor: Tensor | None = None) -> None:
@@ -126,17 +127,17 @@ class Updater:
         unsummed = (each.batches for each in gradients if each.summed is None)
         batches = max(unsummed, key=len, default=[])
         sharing = {g.index: g for g in gradients if g.summed is None and g.batches == batches}
-        parts = []
-        if (batch := recorder.kernels.combine(batches)) is not None:
-            parts.append((batch, frozenset(sharing), _factors(sharing, count)))
-        return parts + self._summed_part([g for g in gradients if g.index not in sharing])
+        parts = self._summed_part([g for g in gradients if g.index not in sharing])
+        if (batch := recorder.kernels.combine(batches, [part[0] for part in parts])) is not None:
+            parts.insert(0, (batch, frozenset(sharing), _factors(sharing, count)))
+        return parts
 
     def _summed_part(self, gradients: list[TableGradient]) -> list[_Part]:
         """A batch in which each row occurs once, and its output's gradient is the row's own."""
-        layout = self._store.storage.layout
         found = {each.index: rows for each in gradients if (rows := each.rows()) is not None}
         if not found:
             return []
+        layout = self._store.storage.layout
         ids = sum(len(ids) for ids, _ in found.values())
         outputs = sum(values.numel() for _, values in found.values())
         check_step_size(ids, outputs)
@@ -149,7 +150,13 @@ class Updater:
         faults = self.recorder.kernels.forward.faults.record(layout.device)
         saved = SavedLookup(layout, faults, 0, torch.cat(entries))
         batch = Batch.of(saved, torch.cat([values.reshape(-1) for _, values in found.values()]))
-        batch.ordered = saved.entries
+        if self._cache is None:
+            batch.ordered = saved.entries
+        else:  # its keys are made anew, once its rows are resident
+            saved.ids, batch.is_merged = (
+                Ids.copy_of({at: ids for at, (ids, _) in found.items()}),
+                True,
+            )
         return [(batch, frozenset(found), None)]
 
     def _run(self, parts: list[_Part], forget_gradients: Callable[[], None]) -> None:
@@ -160,7 +167,23 @@ class Updater:
         elif self._cache is None:
             self._apply(parts, forget_gradients)
         else:
-            self._cache.step(partial(self._apply, parts, forget_gradients), parts[0][0].saved)
+            update = partial(
+                self._apply_admitted if self._cache.screens else self._apply,
+                parts,
+                forget_gradients,
+            )
+            self._cache.step(update, parts[0][0].saved.entries.numel())
+
+    def _apply_admitted(self, parts: list[_Part], forget_gradients: Callable[[], None]) -> bool:
+        """`_apply`, without the ids that have not been seen often enough to get a row."""
+        assert self._cache is not None
+        admitted = []
+        for batch, tables, factors in parts:
+            saved = batch.saved
+            entries = self._cache.screen(saved.entries, tables, saved.faults.tensor)
+            screened = replace(batch, saved=replace(saved, entries=entries), ordered=None)
+            admitted.append((screened, tables, factors))
+        return self._apply(admitted, forget_gradients)
 
     def _apply(self, parts: list[_Part], forget_gradients: Callable[[], None]) -> bool:
         """One step. An exception leaves either none of it, or all of it with no gradient waiting.
@@ -239,23 +262,20 @@ class Updater:
         return kernels
 
     def _meet_gradient(self, batch: Batch | None) -> None:
-        if self.in_backward:
-            if self.recorder.batches and self._queued() is None:  # a pass failed before its update
-                self.recorder.clear()
-            if self._meets_another_scaler():
-                raise RuntimeError(
-                    "a GradScaler is in use that is not their scaler, so tables that are updated "
-                    "in backward would be trained on its scaled gradient. Give it to their "
-                    "optimizer or adapter as scaler=, or leave in_backward off. If it never scales "
-                    "their loss, pass scaler=GradScaler(enabled=False)"
-                )
-            if batch is not None:
-                batch.saved.faults.poll()
-            # Not at once, since the rest of this pass may read the rows, or add to their gradient.
-            self._queued = weakref.ref(callback := partial(self._step_in_backward))
-            after_backward(callback)
-        if batch is not None and self._cache is not None:
-            self._cache.hold(batch.saved)
+        if self.recorder.batches and self._queued() is None:  # a pass failed before its update
+            self.recorder.clear()
+        if self._meets_another_scaler():
+            raise RuntimeError(
+                "a GradScaler is in use that is not their scaler, so tables that are updated "
+                "in backward would be trained on its scaled gradient. Give it to their "
+                "optimizer or adapter as scaler=, or leave in_backward off. If it never scales "
+                "their loss, pass scaler=GradScaler(enabled=False)"
+            )
+        if batch is not None:
+            batch.saved.faults.poll()
+        # Not at once, since the rest of this pass may read the rows, or add to their gradient.
+        self._queued = weakref.ref(callback := partial(self._step_in_backward))
+        after_backward(callback)
 
     def _meets_another_scaler(self) -> bool:
         """A copy of the optimizer has a copy of the scaler, which no loop uses."""

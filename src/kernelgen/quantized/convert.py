@@ -98,7 +98,7 @@ def quantize(
             section = Section(rows=table.rows, **fields)
             return Part(section, table.rows, encoded(index), remappings.get(index))
         rows = bags.virtual_table(index)
-        draws = (unknown_ids or getattr(table, "unknown_ids", "first")) == "first"
+        draws = (unknown_ids or table.unknown_ids) == "first"
         first = sources.first_weights_of(rows)
         return sources.part_of(
             KeyedSection(rows=0, first_weights=first, draws=draws, **fields), rows

@@ -46,6 +46,10 @@ class Runtime:
         """A context in which `device` is the current one."""
         return nullcontext()
 
+    def mapped_address(self, address: int) -> int:
+        """Where kernels find the pinned host memory that starts at `address`."""
+        return address
+
 
 class CpuRuntime(Runtime):
     backend = CPU
@@ -109,6 +113,13 @@ class HipRuntime(GpuRuntime):
     def targets(self, device: torch.device) -> list[Target]:
         arch = torch.cuda.get_device_properties(device).gcnArchName  # such as gfx90a:xnack-
         return [hip_target(arch.partition(":")[0])]
+
+    def mapped_address(self, address: int) -> int:
+        """Unlike CUDA, HIP may map memory that was pinned in place at another address."""
+        mapped, runtime = ctypes.c_void_p(), ctypes.CDLL(None)
+        status = runtime.hipHostGetDevicePointer(ctypes.byref(mapped), ctypes.c_void_p(address), 0)
+        torch.cuda.check_error(status)
+        return mapped.value or 0
 
 
 class AscendRuntime(Runtime):

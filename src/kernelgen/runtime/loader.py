@@ -40,11 +40,11 @@ def bind(variant: Variant, device: torch.device, entry: str = "", /, **fixed: ob
 
 def load(variant: Variant, device: torch.device) -> ModuleType:
     """Hashing a variant takes microseconds, so a hot path keeps what this returns."""
-    return _load(variant, backend_for(device))
+    return load_for(variant, backend_for(device))
 
 
 @cache
-def _load(variant: Variant, backend: Backend) -> ModuleType:
+def load_for(variant: Variant, backend: Backend) -> ModuleType:
     binding = f"{variant.folder(backend)}/{variant.name}.py"
     # A project ships the build of its own specs as `generated`, beside the file that has them.
     project = variant.spec_file.with_name("generated") if variant.spec_file else None

@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from kernelgen.runtime.devices import RUNTIMES, backend_for, is_capturing, synchronize
 from kernelgen.torch_compat.storage import sliceable
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -67,7 +68,25 @@ def pin(tensor: Tensor, device: torch.device) -> None:
     memory, runtime = tensor.untyped_storage(), torch.cuda.cudart()  # type: ignore[no-untyped-call]
     with torch.cuda.device(device):
         torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes(), 0))
-    weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
+    weakref.finalize(memory, _unpin, memory.data_ptr(), device, os.getpid()).atexit = False
+
+
+def reach(tensor: Tensor, device: torch.device) -> int:
+    """Pins a tensor of `zeros_in_own_pages`, and gives its address for the device's kernels."""
+    pin(tensor, device)
+    return RUNTIMES[backend_for(device).name].mapped_address(tensor.data_ptr())
+
+
+def _unpin(address: int, device: torch.device, process: int) -> None:
+    if drain(device, process):
+        torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]
+
+
+def drain(device: torch.device, process: int) -> bool:
+    """Before host memory that kernels use is freed. Says whether this process has the device."""
+    if os.getpid() == process and not is_capturing(device):  # a capture begins on an idle device
+        synchronize(device)
+    return os.getpid() == process
 
 
 class RecycledMemory:

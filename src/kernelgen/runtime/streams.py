@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from kernelgen.runtime.devices import is_capturing
 from kernelgen.torch_compat.cuda import stream_handle_getter
 
 
@@ -35,23 +36,31 @@ def take_over(tensors: Iterable[Tensor], source: torch.Stream, target: torch.Str
 
 
 class StreamOrder:
-    """A context, for use under a lock, whose turns run on the device in order on any streams."""
+    """A context, for use under a lock, whose turns run on the device in order on any streams.
+
+    A graph's capture is left alone: it begins on an idle device, and may wait for nothing outside.
+    """
 
     def __init__(self) -> None:
         self.follow(torch.device("cpu"))
 
     def follow(self, device: torch.device) -> None:
-        self._current_stream = stream_getter(device)
+        self._device, self._current_stream = device, stream_getter(device)
         self._seen: list[torch.Stream] = []  # the latest is last
 
     def __enter__(self) -> None:
         stream, seen = self._current_stream(), self._seen
-        if stream is not None and not (seen and seen[-1] is stream):
+        if (
+            stream is not None
+            and not (seen and seen[-1] is stream)
+            and not is_capturing(self._device)
+        ):
             if seen:
                 stream.wait_stream(seen[-1])
             self._seen = [*(other for other in seen if other is not stream), stream]
 
     def __exit__(self, *_: object) -> None:
         # Memory that this turn freed goes back to the stream that allocated it.
-        for other in self._seen[:-1]:
-            other.wait_stream(self._seen[-1])
+        if len(self._seen) > 1 and not is_capturing(self._device):
+            for other in self._seen[:-1]:
+                other.wait_stream(self._seen[-1])

@@ -1,57 +1,43 @@
 """Rows in plain tensors on the host, which a `HostTable` lends out as its weights and states."""
 
-import math
-import mmap
 from collections.abc import Iterator
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from kernelgen.runtime.memory import zeros_in_own_pages
 from kernelgen.stores.base import Store
 from kernelgen.stores.records import HISTORY, Columns, RecordLayout
 
 
-def _zeros_in_own_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Memory is pinned by the page, so it must share none with another tensor."""
-    size = math.prod(shape) * dtype.itemsize
-    try:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except OSError:
-        raise MemoryError(
-            f"the host has no room for {size / 2**30:,.1f} GiB of a HostTable's {shape[0]:,} rows. "
-            "A VirtualTable holds only the rows that are trained, and can keep them on disk"
-        ) from None
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
-
-
 class DenseStore(Store):
-    """An id is a row number, and every row exists."""
+    """An id is a row number, and every row exists, so none has a history."""
 
     def __init__(self, rows: int, layout: RecordLayout) -> None:
         self.rows = rows
         self.columns: Columns = {}
         self.set_layout(layout)
-        self.columns[HISTORY].fill_(1)
 
     def set_layout(self, layout: RecordLayout) -> None:
         old, columns = self.columns, {}
-        for name, dtype, shape in layout.fields:
+        for name, dtype, shape in layout.fields[1:]:
             if name in old and old[name].dtype == dtype:
                 columns[name] = old[name]
             else:
-                new = columns[name] = _zeros_in_own_pages((self.rows, *shape), dtype)
+                new = columns[name] = self._zeros(shape, dtype)
                 if name in old:
                     new.copy_(old[name])
         self.columns, self.layout = columns, layout
 
     def get(self, ids: Tensor) -> Tensor:
-        return self.layout.gather(self.columns, ids)
+        records = self.layout.blank(len(ids)).fill_(1)
+        for name, view in self._stored_views(records):
+            view.copy_(self.columns[name].index_select(0, ids))
+        return records
 
     def put(self, ids: Tensor, records: Tensor) -> None:
-        self.layout.scatter(records, self.columns, ids)
+        for name, view in self._stored_views(records):
+            self.columns[name].index_copy_(0, ids, view)
 
     def erase(self, ids: Tensor) -> None:
         raise TypeError("a dense table's rows cannot be erased")
@@ -64,3 +50,15 @@ class DenseStore(Store):
     @property
     def memory_bytes(self) -> int:
         return sum(column.nbytes for column in self.columns.values())
+
+    def _stored_views(self, records: Tensor) -> list[tuple[str, Tensor]]:
+        return [each for each in self.layout.split(records).items() if each[0] != HISTORY]
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        try:
+            return zeros_in_own_pages((self.rows, *shape), dtype)
+        except MemoryError as error:
+            raise MemoryError(
+                f"{error} of a HostTable's {self.rows:,} rows. A VirtualTable holds only the rows "
+                "that are trained, and can keep them on disk"
+            ) from None

@@ -132,7 +132,7 @@ class ForwardPass:
             parts = (each.to(layout.device) for each in (tables, rows, is_present))
             saved.entries = with_keys(saved.entries.to(layout.device), layout.keys_for(*parts))
         if saved.layout.device != layout.device:
-            for name in ("entries", "routes", "winners", "read_scales"):
+            for name in ("entries", "routes", "winners", "read_scales", "ids"):
                 if (tensor := getattr(saved, name)) is not None:
                     setattr(saved, name, tensor.to(layout.device))
             saved.faults, saved.call = self.faults.record(layout.device), 0

@@ -32,11 +32,15 @@ class StoredTable:
     dim: int
     dtype: torch.dtype
     padding_id: int | None
-    is_slab: bool = False
+    slab: int | None = None  # of a cached table: the first of the tables that share its rows
 
     @classmethod
     def of(cls, table: Table) -> "StoredTable":
         return cls(str(table.name), table.rows, table.dim, table.dtype, table.padding_id)
+
+    @property
+    def is_slab(self) -> bool:
+        return self.slab is not None
 
     @property
     def kind(self) -> Hashable:
@@ -106,6 +110,10 @@ class Group:
         self.weight_count = self.row_count = 0
         for index, table in tables.items():
             first_key = first_keys[index]
+            if table.slab in self.places:
+                shared = self.places[table.slab]
+                self.places[index] = replace(shared, index=index, table=table, first_key=first_key)
+                continue
             self.weight_count += -self.weight_count % table_alignment
             self.places[index] = Place(index, table, first_key, self.weight_count, self.row_count)
             self.weight_count += table.rows * table.row_stride
@@ -178,7 +186,12 @@ class Layout:
     ) -> "Layout":
         """A layout with room for only some of the tables, which may take another type or size."""
         tables = [
-            replace(table, dtype=dtype or table.dtype, rows=rows[index] if rows else table.rows)
+            replace(
+                table,
+                dtype=dtype or table.dtype,
+                rows=rows[index] if rows else table.rows,
+                slab=None,
+            )
             for index, table in enumerate(self.tables)
         ]
         groups = _by_kind(tables, sorted(kept))

@@ -21,7 +21,8 @@ class SavedLookup:
     routes: Tensor | None = None
     winners: Tensor | None = None
     read_scales: Tensor | None = None  # by which a spec's `read_scale` multiplied each row
-    stamp: int = 0  # under which a cache pinned the rows
+    ids: Tensor | None = None  # a cache's copy of the batch, with which it finds the rows again
+    stamp: int = 0  # of the cache's turn, whose slots are in `entries`
     version: int = 0  # of the weights that were read
 
     @property

@@ -31,7 +31,8 @@ class TableStore:
     ) -> None:
         self.holder, self.tables = holder, tuple(tables)
         self.feature_tables, self._table_alignment = tuple(feature_tables), table_alignment
-        self.slab_rows: dict[int, int] = {}  # the slots of each cached table, by its index
+        # For each cached table, by its index: the first table of its slab, and the slots there.
+        self.slabs: dict[int, tuple[int, int]] = {}
         # Comparing addresses takes 40 ns a table. An owner that hears of every replacement
         # clears this after `place`, and sets it when it has heard of one.
         self.may_have_changed = True
@@ -105,9 +106,9 @@ class TableStore:
             self.tables, self.storage = tuple(tables), storage
             self._addresses = list(map(Tensor.data_ptr, self.parameters()))
 
-    def resize_slabs(self, slab_rows: Mapping[int, int]) -> None:
+    def resize_slabs(self, slabs: Mapping[int, tuple[int, int]]) -> None:
         """The ordinary tables stay where they are. A slab that changes size is not initialised."""
-        self.slab_rows, earlier = dict(slab_rows), self.storage
+        self.slabs, earlier = dict(slabs), self.storage
         tables = list(map(earlier.table, range(len(self.tables))))
         self.storage = Storage.reusing(self._layout(self.tables, self.device), tables, earlier)
 
@@ -119,12 +120,11 @@ class TableStore:
         return Layout(stored, self.feature_tables, device, self._table_alignment)
 
     def _stored(self, index: int, table: AnyTable) -> StoredTable:
-        if index not in self.slab_rows:
+        if index not in self.slabs:
             assert isinstance(table, Table)
             return StoredTable.of(table)
-        # A host table's slab is never larger than the table, so that a bad id is outside both.
-        slots = min(self.slab_rows[index], getattr(table, "rows", self.slab_rows[index]))
-        return StoredTable(str(table.name), slots, table.dim, table.dtype, NO_SLOT, is_slab=True)
+        first, slots = self.slabs[index]
+        return StoredTable(str(table.name), slots, table.dim, table.dtype, NO_SLOT, first)
 
     def _point(self, name: str, view: Tensor) -> None:
         parameters = parameters_of(self.holder)

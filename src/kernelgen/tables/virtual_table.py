@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from kernelgen.genscript.operators.virtual import MOST_SIGHTINGS
 from kernelgen.runtime.checks import choice, integer
 from kernelgen.tables.eviction import Eviction
 from kernelgen.tables.table import FIRST_ID, LAST_ID, MAX_SLOTS, Table, check_optional_integer
@@ -38,6 +39,9 @@ class VirtualTable:
         read_only: read a commit of a store that exists, beside its writer and other readers.
         commit: the id or tag of the commit to open, in place of the last. A writer rolls back.
         checkpoint: what a state dict holds: the "rows", or the name of a "commit" that has them.
+        admit_after: an id gets its row in the step that has seen it this often.
+        admission_bytes: the memory in which the sightings of ids with no row are counted.
+        unknown_ids: what an id with no row reads as: its "first" weights, or "zeros".
     """
 
     dim: int
@@ -58,6 +62,9 @@ class VirtualTable:
     read_only: bool = False
     commit: str | None = None
     checkpoint: str = "rows"
+    admit_after: int = 1
+    admission_bytes: int = 8 << 20
+    unknown_ids: str = "first"
 
     def __post_init__(self) -> None:
         dense = Table(1, self.dim, self.name, self.dtype)
@@ -73,6 +80,7 @@ class VirtualTable:
         if not isinstance(self.eviction, Eviction | None):
             raise TypeError(f"eviction must be an Eviction, got {type(self.eviction).__name__}")
         self._check_commits()
+        self._check_admission()
 
     @property
     def backend_type(self) -> BackendType:
@@ -99,6 +107,14 @@ class VirtualTable:
             if scheme.lower() + separator not in _URL_SCHEMES:
                 raise ValueError(f"url must start with one of {', '.join(_URL_SCHEMES)}")
             object.__setattr__(self, "url", scheme.lower() + separator + rest)
+
+    def _check_admission(self) -> None:
+        checked = {
+            "admit_after": integer("admit_after", self.admit_after, 1, MOST_SIGHTINGS),
+            "admission_bytes": integer("admission_bytes", self.admission_bytes, 64, 2**30),
+            "unknown_ids": choice("unknown_ids", self.unknown_ids, ("first", "zeros")),
+        }
+        vars(self).update(checked)
 
     def _check_commits(self) -> None:
         object.__setattr__(

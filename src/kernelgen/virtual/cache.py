@@ -1,266 +1,293 @@
-"""A write-back cache: a slab in front of a store. It is a store itself, so caches stack."""
+"""Brings the rows of a batch into their slabs, for all of a module's tables at once."""
 
-import math
-import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from kernelgen.stores.base import Store
-from kernelgen.stores.records import Columns, RecordLayout, exists
-from kernelgen.stores.tensors import distinct, pieces, where
-from kernelgen.tables.table import MAX_SLOTS
+from kernelgen.genscript.operators.virtual import MOVE, PLENTY, Home, Purpose
+from kernelgen.runtime.devices import is_capturing, synchronize
+from kernelgen.runtime.faults import FaultRecord
+from kernelgen.runtime.interrupts import atomic_no_grad
+from kernelgen.runtime.memory import allocate
+from kernelgen.stores.background import on_one_thread
+from kernelgen.stores.manifest import StoreError
+from kernelgen.virtual import transfers
+from kernelgen.virtual.aside import Aside
+from kernelgen.virtual.room import Room, unprepared_graph
 from kernelgen.virtual.slab import Slab
+from kernelgen.virtual.slabs import Slabs
+
+_TURNS_TO_SHRINK = 64
+_MOST_DEPARTURES = 1 << 18  # in one call, unless a batch has had more ids
+_stamps = itertools.count(1)
 
 
-@dataclass
-class Pins:
-    """Rows are stamped with `stamp` as they are used. Those stamped `floor` or later are pinned."""
+class Ids(NamedTuple):
+    """A batch. Feature f starts at `offsets[first_bags[f]]`, or else at `offsets[f * bags]`."""
 
-    stamp: int = 1
-    floor: int = 1
-    # Slots that were given out under an earlier stamp than this may now hold other rows.
-    horizon: int = 0
+    indices: Tensor
+    offsets: Tensor
+    feature_tables: Tensor
+    first_bags: Tensor | None = None
+    bags: int = 1
+
+    @staticmethod
+    def copy_of(ids: Mapping[int, Tensor]) -> Tensor:
+        """Such a copy as `Cache.resolve` gives, of some ids for each of some tables."""
+        features = [0, *itertools.accumulate(map(len, ids.values())), *ids]
+        return torch.cat([*ids.values(), next(iter(ids.values())).new_tensor(features)])
+
+    @classmethod
+    def of_copy(cls, copy: Tensor, count: int) -> "Ids":
+        """From the copy that `Cache.resolve` gave, of `count` ids."""
+        features = (len(copy) - count) // 2
+        ids, starts, tables = torch.split(copy, [count, features + 1, features])
+        return cls(ids, starts, tables)
 
 
-class Cache(Store):
-    """Holds at most `limit` rows, besides pinned ones. With no limit, it keeps them all."""
+class Cache:
+    """No row is pinned beyond its turn. `holds` says whether an earlier turn's slots stand."""
 
-    def __init__(self, behind: Store, limit: int | None) -> None:
-        self.behind = behind
-        self.limit = limit
-        self.layout = behind.layout
-        self.slab = Slab(self.layout)
-        self.pins = Pins()
-        self.rows_read = self.rows_written = 0
-        # Set by an owner that lends the slab its memory, and so must be the one to resize it.
-        self.lender: Callable[[int], None] | None = None
-        # The next slots to free and their stamps, valid while the slab keeps this `used`.
-        self._queue: tuple[weakref.ref[Tensor], Tensor, Tensor] | None = None
+    def __init__(self, slabs: Slabs) -> None:
+        self.slabs, self.device = slabs, slabs.device
+        self._stores = {
+            table: member.behind
+            for table, member in slabs.members.items()
+            if member.behind is not None and member.home is Home.STORE
+        }
+        self._room = Room(slabs, slabs.is_asynchronous and not self._stores)
+        self._aside = Aside(self.device, slabs.is_asynchronous)
+        self._outlook = self._room.outlook
+        self._bound: object = None
+        self._departures: Tensor | None = None  # rows that have yet to reach their stores' queues
+        self._scratch: dict[str, Tensor] = {}
+        self._most_ids = self._calls = self._turns = self._recent_ids = 0
+        self.stamp = self._oldest_held = next(_stamps)
 
-    def admit(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Bring in absent ids. Returns their slots, and those left blank."""
-        finish_fetch = self.behind.start_fetch(ids)
-        self._make_room(len(ids))
-        records = finish_fetch()
-        found = exists(records)
-        stored, blank = where(found), where(~found)
-        self.rows_read += len(stored)
-        slots = self.slab.occupy(ids, self.pins.stamp)
-        if not len(blank):
-            self.slab.write(slots, records)
-            return slots, slots[:0]
-        if len(stored):
-            self.slab.write(slots[stored], records.index_select(0, stored))
-        self.slab.clear(blank_slots := slots[blank])
-        return slots, blank_slots
+    def holds(self, stamp: int) -> bool:
+        """Whether the turn that ended with this stamp still has its slots. Replays are not seen."""
+        return stamp >= self._oldest_held and not self.slabs.was_captured
 
-    def get(self, ids: Tensor) -> Tensor:
-        slots = self.slab.find(ids)
-        absent = where(slots < 0).cpu()
-        if len(absent) == len(ids):
-            return self.behind.get(ids)
-        records = self.slab.read(slots.clamp(min=0))
-        if len(absent):
-            records[absent] = self.behind.get(ids[absent])
-        return records
+    def forget_slots(self) -> None:
+        self._oldest_held = self.stamp + 1
 
-    def fetch(self, ids: Tensor) -> Tensor:
-        slots = self._begin_call(ids)
-        records = self.get(ids)
-        if len(kept := where((slots < 0) & exists(records))):
-            self.slab.write(self._occupy(ids[kept]), records[kept])
-        self._end_call()
-        return records
+    def ready(self, id_count: int = 1) -> Self:
+        """Before anything but a step touches the slabs."""
+        if self._aside.is_busy:
+            if is_capturing(self.device):  # a capture begins on an idle device
+                self._aside.is_busy = False
+            else:
+                self._aside.join()
+        if self._bound is not self.slabs.records or id_count > self._most_ids:
+            self._bind(id_count)
+        if self._departures is not None:
+            self._send_departures()
+        return self
 
-    def put(self, ids: Tensor, records: Tensor) -> None:
-        self._begin_call(ids)
-        self._add(*self._replace(ids, records))
-        self._end_call()
+    def reload(self) -> None:
+        """After the members' layouts, or the lender's memory, have changed."""
+        self._aside.join()
+        self._room.forget()
+        self.slabs.outdate()
+        self.ready()
 
-    def write(self, ids: Tensor, records: Tensor) -> None:
-        """`put`, for rows that are not worth displacing others."""
-        ids, records = self._replace(ids, records)
-        if self.limit is None:
-            self._add(ids, records)
-        elif len(ids):
-            self.behind.put(ids, records)
+    def resolve(
+        self,
+        batches: Sequence[Ids],
+        faults: FaultRecord | None = None,
+        is_lookup: bool = False,
+        skips_bad_ids: bool = False,
+        is_write: bool = False,
+    ) -> list[tuple[Tensor, Tensor]]:
+        """One turn. Returns each batch's slots and a copy of it, with all the rows resident.
 
-    def _replace(self, ids: Tensor, records: Tensor) -> tuple[Tensor, Tensor]:
-        """Write the rows that are here, and return the others."""
-        slots = self.slab.find(ids)
-        is_here = (slots >= 0).cpu()
-        if not is_here.any():
-            return ids, records
-        self._change(slots[slots >= 0], records[is_here])
-        return ids[~is_here], records[~is_here]
+        Rows that are about to be written are not read from a store.
+        """
+        count = sum(batch.indices.numel() for batch in batches)
+        waits = self._must_wait(count, count)
+        self._recent_ids, found = max(self._recent_ids, count), []
+        fault, call = None, 0
+        if faults is not None and not self.slabs.is_mirrored:
+            fault, call = faults.tensor, faults.calls + 1
+        for number, batch in enumerate(batches):
+            purpose = Purpose.SAME_TURN if number else Purpose.NEW_TURN
+            slots, copy = self._find(
+                *batch[:4],
+                fault,
+                call,
+                batch.bags,
+                purpose,
+                is_lookup,
+                skips_bad_ids,
+                is_write,
+                waits,
+            )
+            if waits and self._room.wait().is_short:
+                self._make_room(self._room.make_for_moves, purpose)
+            if self.slabs.may_evict and (not waits or self._outlook.move_count):
+                self.forget_slots()
+            self._room.sent += slots.numel()
+            self._carry_out(purpose, slots, not is_write)
+            found.append((slots, copy))
+        self.stamp = next(_stamps)
+        return found
 
-    def _add(self, ids: Tensor, records: Tensor) -> None:
-        self._change(self._occupy(ids), records)
+    def prefetch(self, batch: Ids) -> None:
+        """Start on the rows that the batch would miss. Those of the last turn stay in place."""
+        count, purpose = batch.indices.numel(), Purpose.PREFETCH
+        waits = self._must_wait(count, 0)
+        self._find(*batch[:4], None, 0, batch.bags, purpose, False, False, False, waits)
+        if waits and self._room.wait().is_short:
+            self._make_room(self._room.make_for_moves, purpose)
+        if self._stores:
+            with on_one_thread():
+                transfers.read_ahead(self._stores, self._moves())
+        if len(self._stores) < len(self.slabs.members):
+            self._oldest_held = max(self._oldest_held, self.stamp)
+            self._room.sent += count
+            self._calls += 1
+            admit = partial(self._admit, None, None, self._room.sent, self.slabs.widest, purpose)
+            if self.slabs.was_captured or self.slabs.is_mirrored:  # nothing would wait for it
+                admit(False)
+                self._push_arrivals()
+            else:
+                self._aside.start(partial(admit, True))
 
-    def _change(self, slots: Tensor, records: Tensor) -> None:
-        self.slab.write(slots, records)
-        self.slab.dirty.index_fill_(0, slots, True)
-
-    def _begin_call(self, ids: Tensor) -> Tensor:
-        """Behind another cache, this one keeps its own time."""
-        self.pins.stamp = self.pins.floor
-        slots = self.slab.find(ids)
-        self.slab.used.index_fill_(0, slots[slots >= 0], self.pins.stamp)
-        return slots
-
-    def _end_call(self) -> None:
-        self.pins.floor += 1
-        self.trim()
-
-    def erase(self, ids: Tensor) -> None:
-        """A pinned row keeps its slot, as a blank."""
-        self.behind.erase(ids)
-        slots = self.slab.find(ids)
-        slots = slots[slots >= 0]
-        pinned = self.slab.used[slots] >= self.pins.floor
-        self._vacate(slots[~pinned])
-        self.slab.clear(slots[pinned])
-        self.slab.dirty.index_fill_(0, slots[pinned], False)
-
-    def ids(self, first: int, last: int) -> Iterator[Tensor]:
-        own = self.slab.ids[self.slab.dirty]  # the store has the clean ones
-        own = own[(own >= first) & (own <= last)].sort().values.cpu()
-        for chunk in self.behind.ids(first, last):
-            taken = int(torch.searchsorted(own, chunk[-1], right=True))
-            yield from pieces(distinct(torch.cat([own[:taken], chunk])), self.chunk_rows)
-            own = own[taken:]
-        yield from pieces(own, self.chunk_rows)
-
-    @property
-    def device(self) -> torch.device:
-        return self.slab.device
-
-    def absent(self, ids: Tensor) -> Tensor:
-        """Those that are not resident."""
-        return ids[self.slab.find(ids).cpu() < 0]
-
-    def rewrite_resident(self, change: Callable[[Columns], None]) -> None:
-        slab = self.slab
-        for slots in pieces(where(slab.occupied & (slab.updates > 0)), self.chunk_rows):
-            rows = {name: column.index_select(0, slots) for name, column in slab.columns.items()}
-            change(rows)
-            for name, column in slab.columns.items():
-                column.index_copy_(0, slots, rows[name])
-            slab.dirty.index_fill_(0, slots, True)
-
-    def forget(self) -> None:
-        """Let go of every row that the last store has not been given, and of all cached copies."""
-        self.behind.forget()
-        self.slab.vacate(where(self.slab.occupied))
-        self.pins.horizon = self.pins.stamp
-
-    def flush(self) -> None:
-        self._write_back(where(self.slab.dirty))
-        self.behind.flush()
-
-    @property
-    def is_oversized(self) -> bool:
-        return self.limit is not None and self.slab.capacity > self.limit
-
-    def trim(self) -> None:
-        """Come back within the limit, and give up memory that only a larger batch needed."""
-        if self.limit is None or not self.is_oversized:
+    def trim(self, waits_for_stores: bool = True) -> None:
+        """Come back within the limits, and give up memory that only a larger batch needed."""
+        if not self.slabs.surplus:
             return
-        in_use = len(self.slab)
-        self._demote(self._victims(in_use - self.limit))
-        fits = in_use <= self.limit
-        wanted = self.limit if fits else 2 * in_use
-        is_wasteful = fits or 2 * wanted < self.slab.capacity
-        if wanted and is_wasteful and not (self.slab.used[wanted:] >= self.pins.floor).any():
-            self._demote(where(self.slab.occupied[wanted:]) + wanted)
-            self._resize(wanted)
+        self.ready(min(self.slabs.surplus, _MOST_DEPARTURES))
+        with suppress(StoreError):  # the rows stay, and the next call that needs the store raises
+            self._evict(self.slabs.limits, self.slabs.surplus, Purpose.TRIM, waits_for_stores)
+            self._turns += waits_for_stores
+            if self._turns >= _TURNS_TO_SHRINK and waits_for_stores and not self.slabs.was_captured:
+                self._shrink()
 
-    def drop(self) -> None:
-        """Let every row go that is not pinned."""
-        self._demote(where(self._unpinned()))
+    def empty(self, slab: Slab) -> None:
+        """Send all its rows home."""
+        if slab.emptied_at == self._calls and not self.slabs.was_captured:
+            return
+        self.ready(min(slab.capacity, _MOST_DEPARTURES))
+        if slab.home is Home.ARENA:
+            self.slabs.reserve_homes(
+                [len(each.directory) * (each is slab) for each in self.slabs.all]
+            )
+            self.ready()
+        limits = [0 if each is slab else PLENTY for each in self.slabs.all]
+        self._evict(torch.tensor(limits, device=self.device), slab.capacity, Purpose.EMPTY, True)
+        synchronize(self.device)
+        slab.emptied_at = self._calls
 
-    def set_layout(self, layout: RecordLayout) -> None:
-        self.behind.set_layout(layout)
-        self.layout = self.slab.layout = layout
-        self.slab.move(self.slab.capacity, self.slab.device, self.slab.columns)
+    def _must_wait(self, entering: int, together: int) -> bool:
+        """Whether the host must see a call's misses before it can be sure of room for them."""
+        self.ready(entering)
+        room = self._room
+        if not room.can_run_ahead:
+            return True
+        if is_capturing(self.device):
+            if together > self.slabs.assured:
+                raise unprepared_graph()
+            self.slabs.enter_graph(self._scratch)
+        elif not room.is_certain(entering, together):
+            if not room.can_afford(entering, together):
+                return True
+            self._make_room(room.make_ahead, entering, together)
+        return False
 
-    def _resize(self, capacity: int) -> None:
-        capacity = min(capacity, MAX_SLOTS)
-        if self.lender is None:
-            self.slab.move(capacity, self.slab.device, {})
+    @atomic_no_grad
+    def _make_room(self, make: Callable[..., None], *arguments: int) -> None:
+        self.forget_slots()
+        make(*arguments)
+        self.ready()
+
+    @atomic_no_grad
+    def _shrink(self) -> None:
+        needed = self._recent_ids + self._recent_ids // 4
+        self._recent_ids = self._turns = 0
+        capacities = []
+        for slab in self.slabs.all:
+            wanted = max(slab.limit, needed, 1)
+            if slab.capacity > 2 * wanted:
+                self.empty(slab)
+            capacities.append(wanted if slab.capacity > 2 * wanted else slab.capacity)
+        if capacities != [slab.capacity for slab in self.slabs.all]:
+            self.slabs.resize(capacities)
+            self._bind(needed, shrinks=True)
+
+    def _evict(self, limits: Tensor, most: int, purpose: Purpose, waits: bool) -> None:
+        self.forget_slots()
+        for _ in range(0, most, self._most_ids):
+            self._plan_trim(limits, purpose)
+            if not self._room.can_run_ahead and not self._room.wait().move_count:
+                break
+            for store in self._stores.values() if waits else ():
+                store.wait_for_room()
+            self._carry_out(purpose, None, False)
+
+    def _carry_out(self, purpose: Purpose, slots: Tensor | None, reads_stores: bool) -> None:
+        self._calls += slots is not None
+        if self._stores and self._outlook.move_count:
+            self._carry_out_with_stores(purpose, slots, reads_stores)
         else:
-            self.lender(capacity)
+            self._admit(slots, None, self._room.sent, self.slabs.widest, purpose, False)
+        if self.slabs.is_mirrored and slots is not None:
+            self._push_arrivals()
 
-    @property
-    def memory_bytes(self) -> int:
-        return self.slab.bytes + self.behind.memory_bytes
+    @atomic_no_grad
+    def _carry_out_with_stores(self, purpose: Purpose, slots: Tensor | None, reads: bool) -> None:
+        """All that can fail comes before the launch."""
+        stores, moves = self._stores, self._moves()
+        with on_one_thread():
+            arrivals = transfers.read_arrivals(stores, moves) if reads else None
+            if self.slabs.may_evict:
+                self._departures = transfers.new_departures(stores, len(moves), self.device)
+            self._admit(slots, self._departures, self._room.sent, self.slabs.widest, purpose, False)
+            del arrivals
+            self._send_departures()
 
-    def _occupy(self, ids: Tensor) -> Tensor:
-        self._make_room(len(ids))
-        return self.slab.occupy(ids, self.pins.stamp)
+    def _send_departures(self) -> None:
+        if self._departures is not None:
+            transfers.write_departures(self._stores, self._departures)
+            self._departures = None
 
-    def _make_room(self, count: int) -> None:
-        slab, limit = self.slab, math.inf if self.limit is None else self.limit
-        if len(slab) + count > limit:
-            self._demote(self._victims(int(len(slab) + count - limit)))
-        if len(slab) + count > slab.capacity:
-            self._vacate(where(self._unpinned() & (slab.updates == 0)))  # they were only read
-            if (needed := len(slab) + count) > MAX_SLOTS:
-                raise ValueError(
-                    f"a table keeps at most {MAX_SLOTS:,} rows in memory, and this needs "
-                    f'{needed:,}. Use backend="dram_ssd" or "ps", or more tables'
-                )
-            if needed > limit and needed > slab.capacity:
-                self._resize(needed + needed // 4)
-            elif slab.capacity < min(limit, MAX_SLOTS) and needed > slab.capacity * 7 // 8:
-                # The last move comes early, while the old and new slabs together are not too large.
-                wanted = max(needed + needed // 4, 2 * slab.capacity)
-                self._resize(wanted if 2 * wanted < limit else int(limit))
+    def _push_arrivals(self) -> None:
+        if self.slabs.is_mirrored:
+            moves = dict(zip(MOVE.fields, self._moves().T, strict=True))
+            for table in moves["table"].unique().tolist():
+                slots = moves["slot"][moves["table"] == table]
+                self.slabs.of[table].push(slots[slots >= 0])
 
-    def _unpinned(self) -> Tensor:
-        return self.slab.occupied & (self.slab.used < self.pins.floor)
+    def _moves(self) -> Tensor:
+        return self._scratch["moves"][: self._outlook.move_count]
 
-    def _victims(self, count: int) -> Tensor:
-        """Up to `count` unpinned slots. Ranking reads the whole slab, so it serves many calls."""
-        used = self.slab.used
-        if count <= 0:
-            return used[:0]
-        slots = used[:0]
-        if self._queue is not None and self._queue[0]() is used:
-            _, slots, stamps = self._queue
-            slots = slots[(used[slots] == stamps) & (stamps < self.pins.floor)]
-        if len(slots) < count:
-            slots = self._ranked(count)
-        self._queue = weakref.ref(used), slots[count:], used[slots[count:]]
-        return slots[:count]
-
-    def _ranked(self, count: int) -> Tensor:
-        """Lowest score first, where score = log2(1 + updates) x average residency - age."""
-        slots = where(self._unpinned())
-        if len(slots) <= count:
-            return slots
-        residency = len(self.slab) / count  # in calls, if all rows took turns
-        age = (self.pins.floor - self.slab.used[slots]).float()
-        score = residency * self.slab.updates[slots].float().log1p() / math.log(2) - age
-        ranked = min(len(slots), max(count, len(self.slab) // 8))
-        return slots[score.topk(ranked, largest=False, sorted=ranked > count).indices]
-
-    def _demote(self, slots: Tensor) -> None:
-        self._write_back(slots[self.slab.dirty[slots]])
-        self._vacate(slots)
-
-    def _write_back(self, slots: Tensor) -> None:
-        ids, order = self.slab.ids[slots].sort()
-        size = self.chunk_rows
-        for part_ids, part in zip(pieces(ids.cpu(), size), pieces(slots[order], size), strict=True):
-            self.behind.put(part_ids, self.slab.read(part))
-            self.slab.dirty.index_fill_(0, part, False)
-            self.rows_written += len(part)
-
-    def _vacate(self, slots: Tensor) -> None:
-        if len(slots):
-            self.slab.vacate(slots)
-            self.pins.horizon = max(self.pins.horizon, self.pins.floor)
+    @atomic_no_grad
+    def _bind(self, id_count: int, shrinks: bool = False) -> None:
+        """After the slabs have moved, or for a larger batch."""
+        if is_capturing(self.device):
+            raise unprepared_graph()
+        slabs, device = self.slabs, self.device
+        if not slabs.records:
+            self.forget_slots()
+            slabs.resize()
+        if id_count > self._most_ids or shrinks:
+            most = id_count + id_count // 4 + 1
+            scratch = {
+                "moves": allocate((most, len(MOVE.fields)), torch.int64, device),
+                "leaders": allocate((most,), torch.int32, device),
+                "seen": allocate((2 * most,), torch.int64, device).zero_(),
+            }
+            self._bound, self._scratch, self._most_ids = None, scratch, most
+        kernels, records = slabs.kernels, slabs.records
+        self._find = kernels.prepare_find(**records, **self._scratch)
+        self._plan_trim = kernels.prepare_plan_trim(**records, **self._scratch)
+        self._admit = kernels.prepare_admit(**records, **self._scratch)
+        self.rekey = kernels.prepare_rekey(records["members"])
+        marked = ("members", "slabs", "columns", "directories", "tallies")
+        self.mark = kernels.prepare_mark(*map(records.get, marked))
+        self._bound = records

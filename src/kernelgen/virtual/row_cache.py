@@ -20,18 +20,18 @@ from kernelgen.tables.parameter import HostParameter
 from kernelgen.tables.saved_lookup import SavedLookup
 from kernelgen.tables.storage import Storage
 from kernelgen.tables.store import TableStore
-from kernelgen.tables.table import MAX_SLOTS, HostTable
+from kernelgen.tables.table import HostTable
 from kernelgen.tables.variable_batch import BatchSizes, flatten
 from kernelgen.tables.virtual_table import VirtualTable
 from kernelgen.torch_compat.modules import parameters_of
+from kernelgen.virtual.cache import Cache, Ids
 from kernelgen.virtual.commits import open_tables
 from kernelgen.virtual.evictions import Evictions
-from kernelgen.virtual.pinning import Pinning
-from kernelgen.virtual.resolver import Resolver
+from kernelgen.virtual.marking import Marking
+from kernelgen.virtual.placement import Placement
 from kernelgen.virtual.rows.cached import CachedRows
 from kernelgen.virtual.rows.host import HostRows
 from kernelgen.virtual.saving import Saving, state_fields
-from kernelgen.virtual.slab import IDS
 from kernelgen.virtual.sweeps import sweep_where_due
 from kernelgen.virtual.turns import Turns, exclusive
 
@@ -51,16 +51,17 @@ class RowCache:
             opened = open_tables(list(virtual.values()), self.turns)
             self.virtual = dict(zip(virtual, opened, strict=True))
         self.tables: dict[int, CachedRows] = dict(sorted({**self.host, **self.virtual}.items()))
-        self._pinning = Pinning()
+        self._placement = Placement(
+            store, {at: rows.cache.member for at, rows in self.tables.items()}
+        )
+        for index, rows in self.tables.items():
+            rows.join(self._placement, index)
+        self._marking = Marking(self.tables, len(tables))
         self._evictions = Evictions(self.virtual.values(), self.turns)
         self.saving = Saving(self.tables, self.turns, partial(RowCache.make_ready, proxy(self)))
-        self._state: OptimizerState | None = None
-        self._resolver: Resolver | None = None  # there is none on the meta device
-        self._is_moving = self._may_exceed_limits = self.speculates = False
-        self._missed = True
-        for index, rows in self.tables.items():
-            rows.cache.pins = self._pinning.pins
-            rows.cache.lender = partial(self._resize, index)
+        self._feature_tables: Tensor | None = None  # on the cache's device
+        self._last_starts: tuple[tuple[int, ...], Tensor] | None = None
+        self._device: torch.device | None = None
 
     @exclusive
     def exclusively(self, function: Callable[..., _Result], *arguments: object) -> _Result:
@@ -70,20 +71,19 @@ class RowCache:
 
     @exclusive
     def prepare_move(self, tables: Sequence[AnyTable], device: torch.device) -> dict[int, Tensor]:
-        """Size the slabs for `device`. Returns what each cached table's parameter is to show."""
+        """Take the rows out, if the tables change. Returns what each one's parameter is to show."""
         for index, rows in self.virtual.items():
             if tables[index].dtype != rows.table.dtype:
                 raise TypeError(
                     f"virtual table {rows.name!r} keeps its type, {rows.table.dtype}. To convert "
                     "it, load its state_dict() into a table of the other type"
                 )
-        if not self._store.slab_rows or (tuple(tables), device) != (
-            self._store.tables,
-            self._store.device,
-        ):
-            self._size_slabs(tables, device)
         parameters = parameters_of(self._store.holder)
-        shown = {at: rows.weights_for(parameters.get(rows.name)) for at, rows in self.host.items()}
+        for each in self.host.values():
+            each.expose_if_replaced(parameters.get(each.name))
+        if (tuple(tables), device) != (self._store.tables, self._device):
+            self._vacate(tables, device)
+        shown = {at: rows.store.columns[WEIGHTS] for at, rows in self.host.items()}
         for index, rows in self.virtual.items():  # it is empty, but can be frozen
             shown[index] = torch.empty(0, rows.table.dim, dtype=rows.table.dtype, device=device)
         return shown
@@ -97,17 +97,13 @@ class RowCache:
                 HostParameter.convert(parameters[rows.name]).before_use = rows.expose
         for virtual in self.virtual.values():
             virtual.follow(parameters[virtual.name])
-        if store.device.type == "meta" or self.saving.is_closed:
-            self._resolver = None
-            return
-        if self._resolver is None or self._resolver.device != store.device:
-            if self._resolver is None:
+        if store.device != self._device:
+            if self._device is not None and self._device.type == "meta":
                 self.saving.resume()  # the meta device kept none of it
-            self._resolver = Resolver(self.tables, store.feature_tables, store.device)
             self.turns.streams.follow(store.device)
-            # A second try would count a skipped id twice.
-            self.speculates = store.device.type == "cuda" and self._forward.bad_ids != "skip"
-        self._bind_slabs()
+            self._device, self._feature_tables, self._last_starts = store.device, None, None
+        if self._feature_tables is None and (cache := self._placement.cache()) is not None:
+            self._feature_tables = torch.tensor(store.feature_tables, device=cache.device)
 
     @exclusive
     def attach(self, state: OptimizerState) -> None:
@@ -117,14 +113,15 @@ class RowCache:
         self.saving.store_progress()
         for virtual in self.virtual.values():
             virtual.check_rule(state.rule)
+        self.flush()
         for rows in self.tables.values():
             rows.set_states(state_fields(state, rows))
         for virtual in self.virtual.values():
             virtual.rule = state.rule
-        self._state = self.saving.state = state
-        self._pinning.held.clear()
+        self._placement.lender.state = self.saving.state = state
+        self._placement.note_change()
         self.saving.resume()
-        self._bind_slabs()
+        self._placement.cache()
 
     # Lookups
 
@@ -140,48 +137,63 @@ class RowCache:
         reader: Reader | None,
     ) -> tuple[Tensor, SavedLookup | None]:
         """`ForwardPass.run`, once the rows are resident. Bringing them in may replace `storage`."""
-        resolver, first_bags = self._begin(indices, offsets, batch_sizes)
+        forward, device = self._forward, storage.layout.device
+        self._refuse_capture(device)
         with self.turns.streams:
-            offsets, stamp = offsets.contiguous(), self._pinning.begin_lookup()
-            self._may_exceed_limits = True
-            found = resolver.find(indices.contiguous(), offsets, first_bags, stamp)
-            batch = found.slots, offsets, sample_weights, batch_sizes, output_dtype, saves, reader
-            # After a batch of hits, a GPU starts on the next before the host knows of any miss.
-            is_early = self.speculates and not self._missed
-            result = self._forward.run(self._store.storage, *batch) if is_early else None
-            self._missed = resolver.complete(found)
-            if result is None or self._missed:
-                result = self._forward.run(self._store.storage, *batch)
-            if result[1] is None:
-                self._trim()
+            faults = forward.faults.record(device)
+            faults.poll()
+            cache = self._cache()
+            batch = self._batch(cache, indices, offsets, batch_sizes)
+            ((slots, ids),) = cache.resolve([batch], faults, True, forward.bad_ids == "skip")
+            if cache.slabs.is_mirrored:
+                slots, ids = slots.to(device), ids.to(device)
+            output, saved = forward.run(
+                self._store.storage,
+                slots,
+                offsets,
+                sample_weights,
+                batch_sizes,
+                output_dtype,
+                saves,
+                reader,
+            )
+            if saved is None:
+                cache.trim()
             else:
-                self._pinning.await_backward(result[1], stamp)
-            return result
+                saved.ids, saved.stamp = ids, cache.stamp
+            return output, saved
 
     def prefetch(self, indices: Tensor, offsets: Tensor, batch_sizes: BatchSizes | None) -> None:
+        self._refuse_capture(self._store.device)
         with self.turns.lock, self.turns.streams:
-            resolver, first_bags = self._begin(indices, offsets, batch_sizes)
-            self._pinning.settle()
-            batch = indices.contiguous(), offsets.contiguous(), first_bags
-            resolver.prefetch(resolver.find(*batch, self._pinning.pins.stamp, counted=False))
+            self._forward.faults.record(self._store.device).poll()
+            cache = self._cache()
+            cache.prefetch(self._batch(cache, indices, offsets, batch_sizes))
+
+    def bring_back(self, lookups: Sequence[SavedLookup]) -> None:
+        """Make the rows of these lookups resident together, and point their entries at them."""
+        with self.turns.lock, self.turns.streams:
+            cache = self._cache()
+            own = {saved: saved.ids for saved in lookups if saved.ids is not None}
+            if all(cache.holds(saved.stamp) for saved in own):
+                return
+            device = self._store.device
+            batches = [Ids.of_copy(ids.to(cache.device), len(s.entries)) for s, ids in own.items()]
+            found = cache.resolve(batches, self._forward.faults.record(device))
+            layout = self._store.storage.layout
+            for saved, (slots, ids) in zip(own, found, strict=True):
+                if saved.layout.device != device:
+                    self._forward.follow(saved, layout)
+                entries = cache.rekey(saved.entries.to(cache.device), slots, ids[len(slots) :])
+                saved.entries, saved.layout, saved.stamp = entries.to(device), layout, cache.stamp
 
     # Training
 
-    def reach_backward(self, saved: SavedLookup) -> None:
-        """Raises if the lookup's rows may have left their slots."""
-        with self.turns.lock:
-            self._pinning.reach_backward(saved)
-
-    def hold(self, saved: SavedLookup) -> None:
-        """Keep a lookup's rows in their slots until `release`."""
-        self._pinning.reach_backward(saved)
-        self._pinning.held.append(saved.stamp)
-
-    def release(self) -> None:
+    def trim(self) -> None:
         """No gradient is waiting any more."""
-        if self._may_exceed_limits or self._pinning.held:
-            self._pinning.held.clear()
-            self._trim()
+        if not self.saving.is_closed and (cache := self._placement.running_cache()) is not None:
+            with self.turns.streams:
+                cache.trim()
 
     def refuse_gradients(self, tables: Collection[int]) -> None:
         if cached := self.tables.keys() & tables:
@@ -192,43 +204,47 @@ class RowCache:
             )
 
     def make_ready(self) -> None:
-        """Bring the slabs up to date, before a kernel uses them."""
+        """Raise if the tables are closed, and finish what a failed call left."""
         if self.saving.is_closed:
             raise RuntimeError("these tables are closed")
-        if self._is_moving:  # it ran out of memory half way
-            self.exclusively(self._bind_slabs)
-        for rows in self.host.values():
-            if rows.is_exposed:
-                rows.refresh()
         if self.turns.owed:
             self.exclusively(self.turns.owed.finish)
 
     @exclusive
     def sweep(self, trained: Collection[int], fault: Tensor) -> None:
-        assert self._state is not None
+        assert self.saving.state is not None
+        if is_capturing(self._store.device):
+            raise RuntimeError("a CUDA graph cannot hold the sweep of a host table's optimizer")
         self.make_ready()
         tables = {index: rows for index, rows in self.tables.items() if index in trained}
-        sweep_where_due(self._state, tables, fault)
+        sweep_where_due(self.saving.state, tables, fault)
 
-    def mark(self, entries: Tensor, trained: Collection[int], fault: Tensor) -> object:
-        """Note that the rows of these sorted entries have changed."""
-        assert self._resolver is not None
+    @property
+    def screens(self) -> bool:
+        """Whether a step's entries must pass through `screen`."""
+        return self._marking.screens
+
+    def screen(self, entries: Tensor, trained: frozenset[int], fault: Tensor) -> Tensor:
+        """Count the ids that have no row, and leave out those that are not admitted yet."""
         self.saving.note_step()
-        return self._resolver.mark(entries, trained, fault)
+        return self._marking.screen(self._cache(), entries, trained, fault)
+
+    def mark(self, entries: Tensor, trained: frozenset[int], fault: Tensor) -> object:
+        """Note that the rows of these sorted entries have changed."""
+        self.saving.note_step()
+        return self._marking.mark(self._cache(), entries, trained, fault)
 
     @uninterrupted
-    def step(self, update: Callable[[], bool], applied: SavedLookup) -> None:
+    def step(self, update: Callable[[], bool], id_count: int) -> None:
         """`update` changes the slabs, and says whether other gradients are still waiting."""
+        self._refuse_capture(self._store.device)
         with self.turns.streams:
-            self.make_ready()
-            is_waiting = update()
-            self._pinning.count_step(applied)
-            if not is_waiting:
-                self.release()
-        assert self._state is not None
-        self._evictions.after_step(self._state, applied.entries.numel())
+            if not update():
+                self._cache().trim()
+        assert self.saving.state is not None
+        self._evictions.after_step(self.saving.state, id_count)
 
-    # Views and saving
+    # Views
 
     def flush(self) -> None:
         for rows in () if self.saving.is_closed else self.host.values():
@@ -240,81 +256,59 @@ class RowCache:
 
     def row_states(self, index: int) -> dict[str, Tensor]:
         """Current, writable views of a host table's states."""
-        assert self._state is not None
-        columns = self.host[index].expose()
-        return {each.name: columns[state_column(each.name)] for each in self._state.rule.states}
+        assert self.saving.state is not None
+        columns, states = self.host[index].expose(), self.saving.state.rule.states
+        return {each.name: columns[state_column(each.name)] for each in states}
 
-    def _begin(
-        self, indices: Tensor, offsets: Tensor, batch_sizes: BatchSizes | None
-    ) -> tuple[Resolver, Sequence[int] | int]:
-        """Also gives each feature's first bag, or else the batch size that all features share."""
-        layout = self._store.storage.layout
-        if is_capturing(layout.device):  # first, since a wait for another stream would fail
-            raise RuntimeError("a CUDA graph cannot hold cached tables: the host serves misses")
-        self._forward.faults.record(layout.device).poll()
+    def _cache(self) -> Cache:
         self.make_ready()
-        if self._resolver is None:
+        if (cache := self._placement.running_cache()) is None:
             raise RuntimeError("tables on the meta device have no rows; call to_empty() first")
-        _, _, batch, _ = self._forward.plan(layout, indices.numel(), offsets, batch_sizes)
-        if batch_sizes is None:
-            return self._resolver, batch
-        sizes = flatten(batch_sizes, len(layout.feature_tables))
-        return self._resolver, [0, *accumulate(sizes)][: -1 : len(sizes) // len(batch_sizes)]
+        return cache
 
-    def _trim(self) -> None:
-        """Unpin the lookups that are done with, and bring each cache back within its limit."""
-        if self._may_exceed_limits and not self.saving.is_closed:
-            self._pinning.settle()
-            for rows in self.tables.values():
-                if rows.cache.is_oversized:
-                    rows.trim()
-            self._may_exceed_limits = self._pinning.pins.floor < self._pinning.pins.stamp
+    def _refuse_capture(self, device: torch.device) -> None:
+        if self.virtual and is_capturing(device):
+            raise RuntimeError(
+                "a CUDA graph cannot hold virtual tables, which the host must enlarge and date. "
+                "It can hold a HostTable"
+            )
 
-    def _size_slabs(self, tables: Sequence[AnyTable], device: torch.device) -> None:
-        if device.type == "meta" and any(len(rows.cache.slab) for rows in self.tables.values()):
+    def _batch(
+        self, cache: Cache, indices: Tensor, offsets: Tensor, batch_sizes: BatchSizes | None
+    ) -> Ids:
+        layout, first_bags = self._store.storage.layout, None
+        _, _, bags, _ = self._forward.plan(layout, indices.numel(), offsets, batch_sizes)
+        if batch_sizes is not None:
+            sizes = flatten(batch_sizes, len(layout.feature_tables))
+            starts = [0, *accumulate(sizes)][: -1 : len(sizes) // len(batch_sizes)]
+            first_bags = self._first_bags(cache, tuple(starts))
+        if cache.slabs.is_mirrored:
+            indices, offsets = indices.cpu(), offsets.cpu()
+        assert self._feature_tables is not None
+        return Ids(
+            indices.contiguous(), offsets.contiguous(), self._feature_tables, first_bags, bags
+        )
+
+    def _first_bags(self, cache: Cache, starts: tuple[int, ...]) -> Tensor:
+        """The last is kept, since a graph cannot capture the copy."""
+        if self._last_starts is None or self._last_starts[0] != starts:
+            copy = torch.tensor(starts, device="cpu").to(cache.device, non_blocking=True)
+            self._last_starts = starts, copy
+        if is_capturing(cache.device):
+            cache.slabs.enter_graph(self._last_starts)
+        return self._last_starts[1]
+
+    def _vacate(self, tables: Sequence[AnyTable], device: torch.device) -> None:
+        in_memory = (rows for rows in self.virtual.values() if rows.durable is None)
+        if device.type == "meta" and any(map(len, in_memory)):
             raise ValueError("cached tables that hold rows cannot move to the meta device")
+        self._placement.vacate()
         for index, host in self.host.items():
             if isinstance(table := tables[index], HostTable) and table != host.table:
                 host.convert(table)
-        self._pinning.forget_awaited()
-        self._pinning.settle()
         for rows in self.tables.values():
             rows.move_to(device)
-        needed = {index: rows.cache.slab.needed_capacity for index, rows in self.tables.items()}
-        self._store.slab_rows = needed
-
-    def _resize(self, index: int, capacity: int) -> None:
-        """Slabs of one type move together, so the others that will soon grow do it now."""
-        if self._resolver is None:
-            raise RuntimeError("tables on the meta device take no rows; call to_empty() first")
-        capacities, is_growing = {}, capacity > self.tables[index].cache.slab.capacity
-        for other, rows in self.tables.items():
-            slab, limit = rows.cache.slab, rows.cache.limit
-            is_filling = is_growing and 4 * len(slab) > 3 * slab.capacity
-            has_room = 4 * slab.capacity < (MAX_SLOTS if limit is None else limit)
-            capacities[other] = slab.capacity * (2 if is_filling and has_room else 1)
-        self._pinning.pins.horizon = self._pinning.pins.stamp
-        self._is_moving = True  # so that the next call finishes the move, if this one is cut short
-        self._store.resize_slabs(capacities | {index: capacity})
-        self._bind_slabs()
-
-    def _bind_slabs(self) -> None:
-        """Move each slab's rows to where the kernels look for them."""
-        if self._resolver is None:
-            return
-        self._is_moving, storage, state = True, self._store.storage, self._state
-        if state is not None and state.layout is not storage.layout:
-            state.follow(storage.layout)
-        for index, rows in self.tables.items():
-            group, place = storage.layout.locate(index)
-            ids = storage.row_ids[group]
-            assert ids is not None
-            columns = {IDS: place.rows(ids), WEIGHTS: storage.table(index)}
-            if state is not None:
-                columns |= {state_column(name): each for name, each in state.of_rows(index).items()}
-            rows.cache.slab.move(place.table.rows, storage.layout.device, columns)
-        self._resolver.follow(storage.layout)
-        self._is_moving = False
+        self._store.slabs = {index: (index, 1) for index in self.tables}
 
 
 class _Weights(list[Tensor]):

@@ -1,6 +1,5 @@
 from tests.quantized import test_lookup
 from tests.serving import test_lookup as test_keyed
-from tests.serving.rig import host_kernels
 
 
 def exercise(device):
@@ -8,5 +7,4 @@ def exercise(device):
     test_lookup.test_long_bags_and_strided_inputs(device)
     test_lookup.test_a_row_for_each_id(device)
     test_lookup.test_one_bag_with_nearly_all_the_ids(device, "mean")
-    with host_kernels():
-        test_keyed.test_it_answers_as_its_source_does(device, "int4")
+    test_keyed.test_it_answers_as_its_source_does(device, "int4")

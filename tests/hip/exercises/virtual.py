@@ -1,6 +1,6 @@
-from tests.virtual import test_index
+from tests.virtual import test_admission, test_cache
 
 
 def exercise(device):
-    test_index.test_index_agrees_with_a_dict_through_churn_and_growth(device, 600)
-    test_index.test_first_weights_have_the_same_bits_on_every_backend(device)
+    test_cache.test_tables_that_share_a_slab_agree_with_dense_ones_through_churn(device, 24)
+    test_admission.test_an_id_gets_its_row_at_its_nth_sighting(device, "zeros", 5)

@@ -15,6 +15,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from kernelgen.genscript.backends import CPU
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.quantized import KEYS, UNIT_BYTES
 from kernelgen.genscript.operators.serving import Upkeep
@@ -26,7 +27,7 @@ from kernelgen.quantized.serving.sections import (
     Section,
     links_in,
 )
-from kernelgen.runtime.loader import load, torch_dtype
+from kernelgen.runtime.loader import torch_dtype
 from kernelgen.stores.base import CHUNK_BYTES
 from kernelgen.stores.manifest import StoreError
 from kernelgen.stores.tensors import pieces
@@ -40,7 +41,7 @@ _CRC = struct.Struct("<I")
 
 
 def kernels() -> ModuleType:
-    return load(Upkeep(), torch.device("cpu"))
+    return load_for(Upkeep(), CPU)
 
 
 def aligned(position: int) -> int:

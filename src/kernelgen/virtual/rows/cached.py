@@ -9,43 +9,49 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kernelgen.genscript.operators.virtual import TALLY
 from kernelgen.stores.background import Background
 from kernelgen.stores.base import Store
 from kernelgen.stores.records import Field
 from kernelgen.tables.table import FIRST_ID, LAST_ID, HostTable
 from kernelgen.tables.virtual_table import VirtualTable
-from kernelgen.virtual.cache import Cache
+from kernelgen.virtual.member import Member
+from kernelgen.virtual.placement import Placement
 from kernelgen.virtual.rows import Statistics
-from kernelgen.virtual.slab import Slab
+from kernelgen.virtual.table_cache import TableCache
 from kernelgen.virtual.turns import Turns, exclusive
 
 
 class CachedRows:
     """The rows of one table of a module."""
 
-    def __init__(
-        self, table: VirtualTable | HostTable, store: Store, limit: int | None, turns: Turns
-    ) -> None:
+    def __init__(self, table: VirtualTable | HostTable, store: Store, turns: Turns) -> None:
         self.table, self.turns = table, turns
         self.name = str(table.name)
         self.background = Background(store)
-        self._cache = Cache(self.background, limit)
-        self.tally = torch.zeros(len(TALLY.fields), dtype=torch.int64, device="cpu")
-        self.misses = self.evicted = 0
+        self._cache = TableCache(Member(store.layout, None, padding_id=table.padding_id))
+        self._placement: Placement | None = None
+        self.evicted = 0
         self.clock = table.clock if isinstance(table, VirtualTable) else time.time
         self._finish: list[Callable[[], None]] = []
         self._release = weakref.finalize(self, _stop, self.background, self._finish)
 
     @property
-    def cache(self) -> Cache:
+    def cache(self) -> TableCache:
         if not self._release.alive:
             raise RuntimeError(f"table {self.name!r} is closed")
         return self._cache
 
+    def join(self, placement: Placement, index: int) -> None:
+        """Become table `index` of a module."""
+        self._placement, self._cache.table = placement, index
+        self._cache.current_cache, self._cache.on_change = placement.cache, placement.note_change
+
     def close(self) -> None:
+        """A module's tables are closed together."""
+        if self._placement is not None:
+            self._placement.close()
         self._release()
-        self._cache.slab = Slab(self._cache.layout)
+        self._cache.member.behind = self._cache.member.sightings = None
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -55,12 +61,12 @@ class CachedRows:
         """Waits for the device."""
         cache = self.cache
         return Statistics(
-            hits=self._tallied("looked_up") - self.misses,
-            misses=self.misses,
+            hits=cache.tally("looked_up") - cache.tally("misses"),
+            misses=cache.tally("misses"),
             rows=len(self),
-            resident_rows=len(cache.slab),
-            rows_read=cache.rows_read,
-            rows_written=cache.rows_written,
+            resident_rows=cache.resident_rows,
+            rows_read=cache.tally("read"),
+            rows_written=cache.tally("written"),
             rows_evicted=self.evicted,
             row_bytes=cache.layout.bytes,
             memory_bytes=cache.memory_bytes,
@@ -70,22 +76,9 @@ class CachedRows:
     def _stored_bytes(self) -> int:
         return 0
 
-    def _tallied(self, field: str) -> int:
-        return int(self.tally[TALLY.fields.index(field)])
-
-    def admit(self, ids: Tensor) -> Tensor:
-        """Slots for ids that are absent, distinct and ascending."""
-        return self.cache.admit(ids)[0]
-
-    def prefetch(self, ids: Tensor) -> None:
-        self.background.prefetch(ids)
-
-    @exclusive
-    def trim(self) -> None:
-        self.cache.trim()
-
     def move_to(self, device: torch.device) -> None:
         """Choose the caches and their limits for the module's device."""
+        self._cache.device = device
 
     def check_states(self, states: Sequence[Field]) -> None:
         """Raise unless the rows can be trained by an optimizer with these states."""

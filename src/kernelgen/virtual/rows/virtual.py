@@ -1,8 +1,8 @@
 """The rows of a virtual table, as `bags.virtual_table(name)` gives them."""
 
 import math
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 
@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from kernelgen.genscript.rules.model import Optimizer
 from kernelgen.runtime.checks import integer
 from kernelgen.runtime.interrupts import finishing
-from kernelgen.stores.background import on_one_thread
-from kernelgen.stores.base import DurableStore, NoStore, Store
+from kernelgen.stores.base import DurableStore, NoStore
 from kernelgen.stores.manifest import Manifest
 from kernelgen.stores.records import (
     HISTORY,
@@ -34,7 +33,7 @@ from kernelgen.tables.optimizer_state import Progress
 from kernelgen.tables.placeholder import VirtualParameter
 from kernelgen.tables.table import FIRST_ID, LAST_ID
 from kernelgen.tables.virtual_table import VirtualTable
-from kernelgen.virtual.cache import Cache
+from kernelgen.virtual.host_cache import HostCache
 from kernelgen.virtual.owed import Change, Steps, Task, no_change
 from kernelgen.virtual.rows import Rows, trained_by
 from kernelgen.virtual.rows.cached import CachedRows
@@ -59,9 +58,12 @@ class VirtualRows(CachedRows):
     def __init__(self, table: VirtualTable, durable: DurableStore | None, turns: Turns) -> None:
         self.durable = durable
         manifest = Manifest.of_empty(table) if durable is None else durable.current
-        super().__init__(table, durable or NoStore(manifest.layout), None, turns)
+        super().__init__(table, durable or NoStore(manifest.layout), turns)
         if durable is not None:
             self._finish.append(durable.close)
+            self.cache.member.behind = self.background
+        member = self.cache.member
+        member.admit_after, member.reads_zeros = table.admit_after, table.unknown_ids == "zeros"
         self.rule: Optimizer | None = None  # that of the optimizer which is attached
         self.take_description(manifest)
         self.has_changed = self.is_on_meta = False
@@ -74,7 +76,7 @@ class VirtualRows(CachedRows):
     def __len__(self) -> int:
         """The number of rows that exist. Waits for the device."""
         self.finish_owed()
-        return self._rows_untallied + self._tallied("created")
+        return self._rows_untallied + self._cache.tally("created")
 
     def finish_owed(self) -> None:
         """Finish what a failed call left of its change to the module's tables, or raise."""
@@ -88,11 +90,14 @@ class VirtualRows(CachedRows):
 
     @exclusive
     def read(self, ids: Tensor | Sequence[int]) -> Rows:
-        """The rows of any ids. One that does not exist shows its first weights, and is not made."""
+        """The rows of any ids. One that does not exist reads as in a lookup, and is not made."""
         ids = host_ids(ids)
         self.finish_owed()
         ordered, inverse = torch.unique(ids, return_inverse=True)
-        return self.as_rows(ids, self._with_first_weights(ordered)[inverse])
+        records = self._with_first_weights(ordered)
+        if self.table.unknown_ids == "zeros":
+            records[~exists(records)] = 0
+        return self.as_rows(ids, records[inverse])
 
     @exclusive
     def write(
@@ -185,19 +190,6 @@ class VirtualRows(CachedRows):
         Each is an id or a tag. By default they go from an empty table to the current commit.
         """
         return ChangeStream(self, self.durable, self.as_rows, since, until)
-
-    def admit(self, ids: Tensor) -> Tensor:
-        with self._beside_store():
-            slots, blank = self.cache.admit(ids)
-        self._draw_into(blank)
-        return slots
-
-    def trim(self) -> None:
-        with self._beside_store():
-            super().trim()
-
-    def _beside_store(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.durable is None else on_one_thread()
 
     def follow(self, parameter: Tensor) -> None:
         """After the module has placed its tables."""
@@ -297,8 +289,6 @@ class VirtualRows(CachedRows):
         def erase() -> None:
             for chunk in pieces(ids, cache.chunk_rows):
                 cache.erase(chunk)
-                slots = cache.slab.find(chunk)
-                self._draw_into(slots[slots >= 0])  # those that a pending batch has pinned
             self._rows_untallied, self.has_changed = count, True
 
         return erase
@@ -339,9 +329,14 @@ class VirtualRows(CachedRows):
         finishing(change)
 
     def set_seed(self, seed: int) -> None:
-        self.seed, slab = seed, self.cache.slab
-        self._draw_into(where(slab.occupied & (slab.updates == 0)))
+        self.seed = seed
+        self.cache.set_first_weights(self.first_weights)
         self.has_changed = True
+
+    def set_sightings(self, counts: bytes) -> None:
+        """They keep the size that they were counted in. With none, the table starts anew."""
+        if self.table.admit_after > 1 and not self.table.read_only:
+            self.cache.set_sightings(counts or bytes(self.table.admission_bytes // 8 * 8))
 
     def check_states(self, states: Sequence[Field]) -> None:
         self.finish_owed()  # a restore may yet change the layout
@@ -368,16 +363,13 @@ class VirtualRows(CachedRows):
             self.progress = None
 
     def move_to(self, device: torch.device) -> None:
-        limits, cache = self.table.tier.limits(device), self.cache
-        self.background.call(self._add_host_cache, limits.host)
-        cache.limit = limits.slab
-        if limits.slab is not None and len(cache.slab) > limits.slab:
-            cache.drop()
-
-    def _add_host_cache(self, limit: int | None) -> None:
-        store: Store = self.background.store
-        if limit != 0 and not isinstance(store, Cache):
-            self.background.store = Cache(store, limit)
+        """Its rows have left the cache. A host cache, once it has one, stays."""
+        super().move_to(device)
+        member, limits = self._cache.member, self.table.tier.limits(device)
+        member.limit = limits.slab
+        member.is_limit_given = self.table.cache_rows is not None
+        if member.behind is self.background and limits.host != 0:
+            member.behind = HostCache(self.background, limits.host)
 
     def adopt(self, manifest: Manifest) -> None:
         """After `cache.forget()`, once the store holds the rows that `manifest` describes."""
@@ -386,7 +378,7 @@ class VirtualRows(CachedRows):
         self.turns.owed.cancel(self)
         self.take_description(manifest)
         self.has_changed = False
-        self._rows_untallied = manifest.rows - self._tallied("created")
+        self._rows_untallied = manifest.rows - self._cache.tally("created")
 
     def take_description(self, manifest: Manifest) -> None:
         """All that `manifest` gives, but for the rows' layout and number."""
@@ -394,6 +386,8 @@ class VirtualRows(CachedRows):
         self._trained_by = manifest.trained_by
         own = manifest.distribution
         self.distribution = Distribution(*own) if own else Distribution.of(self.table.init_range)
+        self.cache.set_first_weights(self.first_weights)
+        self.set_sightings(zlib.decompress(manifest.sightings) if manifest.sightings else b"")
         self.downtime = Downtime()
         if manifest.rows:
             earlier = Downtime(manifest.downtime, manifest.undated_downtime)
@@ -414,6 +408,7 @@ class VirtualRows(CachedRows):
             saved_at=microseconds(self.clock),
             downtime=list(map(list, self.downtime.spans)),
             undated_downtime=self.downtime.first_end,
+            sightings=zlib.compress(counts, 1) if (counts := self.cache.sightings) else b"",
         )
 
     def _stored_bytes(self) -> int:
@@ -440,18 +435,9 @@ class VirtualRows(CachedRows):
     def _with_first_weights(self, ids: Tensor) -> Tensor:
         records = self.cache.get(ids)
         absent = where(~exists(records))
-        self.cache.layout.split(records)[WEIGHTS][absent] = self._draw(ids[absent]).cpu()
+        drawn = self.cache.draw(ids[absent]).to(self.table.dtype)
+        self.cache.layout.split(records)[WEIGHTS][absent] = drawn.cpu()
         return records
-
-    def _draw_into(self, slots: Tensor) -> None:
-        slab = self.cache.slab
-        for part in pieces(slots, 8 * self.cache.chunk_rows):
-            slab.columns[WEIGHTS].index_copy_(0, part, self._draw(slab.ids[part]))
-
-    def _draw(self, ids: Tensor) -> Tensor:
-        table, slab = self.table, self.cache.slab
-        rows: Tensor = slab.kernels.draw(ids.to(slab.device), table.dim, *self.first_weights)
-        return rows.to(table.dtype)
 
 
 class _Scan(Iterator[Rows]):

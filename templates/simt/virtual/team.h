@@ -1,0 +1,76 @@
+// How threads share the cache's work on a GPU. The functions that count take a whole wave.
+#pragma once
+#include "simt/platform.h"
+
+namespace kernelgen {
+
+// The threads of a block, or the lanes of a group.
+struct Team {
+  int own, size;
+};
+
+KERNELGEN_INLINE void meet(Team group) { group_sync(group.size); }
+
+template <class Body>
+KERNELGEN_INLINE void share_columns(int width, Team team, const Body& body) {
+  for (int column = team.own; column < width; column += team.size) body(column);
+}
+
+template <class Word>
+KERNELGEN_INLINE void exchange_words(Word* resident, Word* target, const Word* source, bool clears,
+                                     int count, Team team) {
+  for (int at = team.own; at < count; at += team.size) {
+    const Word entering = source ? source[at] : Word{};  // first, since it crosses the link
+    if (target) target[at] = resident[at];
+    if (source || clears) resident[at] = entering;
+  }
+}
+
+// Copies `resident` to any `target`, and then fills it from any `source`, or clears it.
+KERNELGEN_INLINE void exchange(char* resident, char* target, const char* source, bool clears,
+                               int64_t bytes, Team team) {
+  const auto by = [&](auto word) {
+    using Word = decltype(word);
+    exchange_words(reinterpret_cast<Word*>(resident), reinterpret_cast<Word*>(target),
+                   reinterpret_cast<const Word*>(source), clears, bytes / sizeof(Word), team);
+  };
+  const uintptr_t bits = uintptr_t(resident) | uintptr_t(target) | uintptr_t(source) | bytes;
+  if (bits % 16 == 0) {
+    by(uint4{});
+  } else if (bits % 4 == 0) {
+    by(uint32_t{});
+  } else {
+    by(uint8_t{});
+  }
+}
+
+// If it `wants` one, adds `step` to the word and returns what that held. Lanes that name the same
+// word as the first do it in one atomic addition, and they nearly always are all.
+KERNELGEN_INLINE int64_t take_number(int64_t* word, bool wants, int step) {
+  const LaneMask wanting = ballot(wants);
+  if (!wanting) return 0;
+  const int leader = first_lane(wanting);
+  const long long address = reinterpret_cast<long long>(word);
+  const bool joins = (shuffle(address, leader) == address) & wants;
+  const LaneMask joined = ballot(joins);
+  long long first = 0;
+  if (wave_lane() == leader) first = fetch_and_add(word, step * count_lanes(joined));
+  first = shuffle(first, leader);
+  if (joins) return first + step * count_lanes(joined & ((LaneMask(1) << wave_lane()) - 1));
+  return wants ? fetch_and_add(word, step) : 0;
+}
+
+// Counts into shared words, likewise, and does not wait for the sums.
+struct Counter {
+  KERNELGEN_INLINE void add(int64_t* word, bool counts) {
+    const LaneMask counting = ballot(counts);
+    if (!counting) return;
+    const int leader = first_lane(counting);
+    const long long address = reinterpret_cast<long long>(word);
+    const bool joins = (shuffle(address, leader) == address) & counts;
+    const int joined = count_lanes(ballot(joins));
+    if (joins ? wave_lane() == leader : counts) add_atomically(word, joins ? joined : 1);
+  }
+};
+
+}  // namespace kernelgen
