@@ -1,5 +1,6 @@
 """Gives a store a thread of its own, so that write-back and prefetching overlap with compute."""
 
+import _thread
 import ctypes
 import os
 import threading
@@ -159,8 +160,7 @@ class Background(Store):
     def stop(self, finish: Callable[[], None]) -> None:
         """Abandon what is queued, and call `finish` once the store is idle."""
         if getattr(_on_store_thread, "is_set", False):  # the garbage collector can run anywhere
-            self._thread.submit(finish)
-            self._thread.shutdown(wait=False)
+            _thread.start_new_thread(self.stop, (finish,))  # `submit` may hold its own lock
         else:
             # Even inside `threading`, under a lock that joining the thread would wait for.
             self._is_stopped = True
