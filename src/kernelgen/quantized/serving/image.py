@@ -27,7 +27,7 @@ from kernelgen.quantized.serving.sections import (
     Section,
     links_in,
 )
-from kernelgen.runtime.loader import torch_dtype
+from kernelgen.runtime.loader import load_for, torch_dtype
 from kernelgen.stores.base import CHUNK_BYTES
 from kernelgen.stores.manifest import StoreError
 from kernelgen.stores.tensors import pieces
