@@ -31,3 +31,8 @@ def test_with_a_folder_on_two_ranks_it(tmp_path, scenario):
 )
 def test_it(tmp_path, scenario, ranks):
     run(scenario, ranks, tmp_path)
+
+
+def test_sightings_go_to_the_shard_that_counted_them(tmp_path):
+    run(scenarios.resumes_with_its_sightings, 2, tmp_path, tmp_path)
+    run(scenarios.counts_anew_in_other_shards, 1, tmp_path, tmp_path)

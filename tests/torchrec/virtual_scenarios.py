@@ -171,3 +171,43 @@ def refuses_a_name_that_only_another_model_has():
         with pytest.raises(ValueError, match=r"names \['a'\], but .* has \['b'\]"):
             use()
     step(other)
+
+
+def with_admission():
+    options = {"admit_after": 3, "admission_bytes": 4096}
+    return build(virtual_tables=dict.fromkeys(ROWS, options))
+
+
+def row_count(model):
+    counts = (len(bags.virtual_table(t.name)) for bags in bags_of(model) for t in bags.tables)
+    dist.all_reduce(total := torch.tensor(sum(counts)))
+    return int(total)
+
+
+def sight(model, ids):
+    """One rank looks each id up once."""
+    return step(model, ids if dist.get_rank() == 0 else [2] * len(ids))
+
+
+def resumes_with_its_sightings(folder):
+    model = sight(sight(with_admission(), IDS), IDS)
+    dcp.save(model.state_dict(), checkpoint_id=folder / "sighted")
+    resumed, before = with_admission(), row_count(model)
+    dcp.load(resumed.state_dict(), checkpoint_id=folder / "sighted")
+    for each in model, resumed:
+        sight(each, IDS)
+    assert row_count(resumed) == row_count(model) > before
+    assert torch.equal(rows_of(resumed), rows_of(model))
+    dcp.load((plain := build()).state_dict(), checkpoint_id=folder / "sighted")
+    assert row_count(plain) == before
+
+
+def counts_anew_in_other_shards(folder):
+    model = with_admission()
+    dcp.load(model.state_dict(), checkpoint_id=folder / "sighted")
+    saved = {
+        table.name: any(bags.virtual_table(table.name).cache.sightings)
+        for bags in bags_of(model)
+        for table in bags.tables
+    }
+    assert saved == {name: kind != "row" for name, kind in zip(ROWS, MIXED, strict=True)}

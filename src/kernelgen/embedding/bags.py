@@ -293,7 +293,8 @@ class EmbeddingBags(StoringModule):
         if strict and isinstance(state_dict, Mapping) and not has_load_hooks(self):
             own = [f"weight.{table.name}" for table in self.tables if isinstance(table, Table)]
             commits = commit_dicts.keys_of(self.engine.cache, state_dict, _ROWS)
-            own += [*commits.values(), *state_dicts.keys_of(self._tables_besides(commits), _ROWS)]
+            own += commits.values()
+            own += state_dicts.keys_of(self._tables_besides(commits), state_dict, _ROWS)
             empty = {f"weight.{rows.name}" for rows in self._virtual_tables()}
             saved = [k for k in state_dict if k.startswith(("weight.", _ROWS)) and k not in empty]
             refuse_checkpoint(wrong_names(own, saved), RuntimeError)

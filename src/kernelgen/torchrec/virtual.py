@@ -20,6 +20,7 @@ from kernelgen.torchrec.kernels import FusedTables
 from kernelgen.torchrec.rebind import find
 from kernelgen.virtual import commit_dicts, state_dicts
 from kernelgen.virtual.slab import IDS
+from kernelgen.virtual.state_dicts import SIGHTINGS
 
 Commits = dict[str, dict[str, str]]  # the id of a commit by table, then by the name of a shard
 
@@ -129,6 +130,9 @@ class VirtualTables(FusedTables):
             "progress": self._require_optimizer().updater.state.progress()[index],
             "buckets": [shard.total, shard.buckets],
         }
+        # A sketch cannot be split by id, so the first bucket has it all, under the shard's name.
+        counters = columns.pop(SIGHTINGS, None)
+        sketch = {} if counters is None else {SIGHTINGS: {shard.name: counters}}
         states, buckets = state_dicts.save_states(rows), shard.buckets_of(columns[IDS])
         strays = columns[IDS][(buckets < shard.own_buckets[0]) | (buckets > shard.own_buckets[-1])]
         if len(strays):
@@ -141,7 +145,7 @@ class VirtualTables(FusedTables):
         for key, bucket in zip(shard.bucket_keys, shard.own_buckets, strict=True):
             chosen, file = buckets == bucket, io.BytesIO()
             own = {"rows": _select(columns, chosen), "states": _select(states, chosen)}
-            torch.save(shared | own, file)
+            torch.save(shared | own | ({} if saved else sketch), file)
             saved[key] = file.getvalue()
         return saved
 
@@ -161,6 +165,8 @@ class VirtualTables(FusedTables):
         parts = [self.read_bucket(index, saved[key]) for key in shard.bucket_keys]
         columns, states = (_join([part[kind] for part in parts]) for kind in ("rows", "states"))
         columns["seed"] = parts[0]["seed"]
+        if shard.name in parts[0].get(SIGHTINGS, {}):
+            columns[SIGHTINGS] = parts[0][SIGHTINGS][shard.name]
         named = {f"{rows.name}.{part}": values for part, values in columns.items()}
         state_dicts.take_rows([rows], named, "", [])
         state_dicts.check_states([rows], {rows.name: states})

@@ -21,6 +21,7 @@ from kernelgen.stores.folder import sync
 from kernelgen.stores.manifest import Manifest, StoreError, StoreFull
 from kernelgen.stores.records import UPDATED_AT, WORD, Field, RecordLayout, exists
 from kernelgen.tables.table import FIRST_ID
+from kernelgen.virtual import sightings
 from kernelgen.virtual.owed import Change, Steps, Task
 from kernelgen.virtual.rows import trained_by
 from kernelgen.virtual.rows.virtual import VirtualRows
@@ -73,7 +74,7 @@ def restore(
     if snapshot.tables.keys() != (names := {rows.name for rows in tables}):
         found = sorted(snapshot.tables)
         raise ValueError(f"{path} holds the virtual tables {found}, not {sorted(names)}")
-    tasks, manifests = [], []
+    emptyings, layouts, fillings, manifests = [], [], [], []
     for rows in tables:
         (folder, manifest), needed = snapshot.tables[rows.name], states[rows.name]
         rows.check_writable(manifest.rows)
@@ -85,9 +86,9 @@ def restore(
             sample = snapshot.chunk(folder, manifest, 0)[:, 1:]
             trained_by.check(rows.rule, manifest, sample, f"the rows of {rows.name!r} in {path}")
         layout = layout if needed is None else replace(layout, states=tuple(needed))
-        filling = partial(_filling, rows, snapshot, folder, manifest, layout)
-        tasks += [rows.erasing_others(torch.empty(0, dtype=torch.int64, device="cpu"))]
-        tasks += [Task(rows, filling, 0)]
+        emptyings.append(rows.erasing_others(torch.empty(0, dtype=torch.int64, device="cpu")))
+        layouts.append(Task(rows, partial(_laying_out, rows, layout), None))
+        fillings.append(Task(rows, partial(_filling, rows, snapshot, folder, manifest, layout), 0))
         manifests.append(manifest)
 
     def begin() -> None:
@@ -97,7 +98,9 @@ def restore(
             rows.set_seed(manifest.seed)
         resume()
 
-    tables[0].turns.owed.perform(tasks, begin)
+    # Tables of one layout may share a slab. A use of the cache between two changes of layout
+    # would rebuild it, with all its rows.
+    tables[0].turns.owed.perform([*emptyings, *layouts, *fillings], begin)
 
 
 class _Snapshot:
@@ -133,7 +136,9 @@ class _Snapshot:
         manifest = Manifest.decode(self._read(f"{folder}/manifest.json"), self._path)
         _check_values(manifest)
         if manifest.sightings_checksum:
-            manifest = manifest.with_sightings(self._read(f"{folder}/sightings"), self._path)
+            data = self._read(f"{folder}/sightings", sightings.MOST_BYTES)
+            manifest = manifest.with_sightings(data, self._path)
+            sightings.decompress(data)
         count, last, newest = 0, FIRST_ID - 1, FIRST_ID
         for number in range(manifest.contents["chunks"]):
             if not len(words := self.chunk(folder, manifest, number)):
@@ -147,8 +152,8 @@ class _Snapshot:
             raise ValueError(f"table {manifest.table!r} has {count} of {manifest.rows} rows")
         return replace(manifest, saved_at=newest) if manifest.saved_at is None else manifest
 
-    def _read(self, name: str) -> bytes:
-        if (size := self._archive.getinfo(name).file_size) > _LARGEST_MEMBER:
+    def _read(self, name: str, most: int = _LARGEST_MEMBER) -> bytes:
+        if (size := self._archive.getinfo(name).file_size) > most:
             raise ValueError(f"{name} claims {size:,} bytes")
         with self._archive.open(name) as member:
             return member.read(size + 1)
@@ -194,6 +199,11 @@ def _check_values(manifest: Manifest) -> None:
         raise ValueError("its manifest has a value of the wrong type")
 
 
+def _laying_out(rows: VirtualRows, layout: RecordLayout, _: None) -> Steps:
+    if layout != rows.cache.layout:
+        yield partial(rows.cache.set_layout, layout), None
+
+
 def _filling(
     rows: VirtualRows,
     snapshot: _Snapshot,
@@ -202,9 +212,7 @@ def _filling(
     layout: RecordLayout,
     first: int,
 ) -> Steps:
-    """For a table that has been emptied."""
-    if layout != rows.cache.layout:
-        yield partial(rows.cache.set_layout, layout), first
+    """For a table that is empty, and has `layout`."""
     for number in range(first, manifest.contents["chunks"]):
         if len(words := snapshot.chunk(folder, manifest, number)):
             records = layout.blank(len(words))

@@ -17,6 +17,7 @@ from kernelgen.stores.tensors import distinct
 from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_shapes
 from kernelgen.tables.first_weights import Distribution
 from kernelgen.torch_compat.storage import with_own_storage
+from kernelgen.virtual import sightings
 from kernelgen.virtual.owed import Change
 from kernelgen.virtual.rows.virtual import VirtualRows
 from kernelgen.virtual.slab import IDS
@@ -26,15 +27,17 @@ from kernelgen.virtual.turns import exclusive
 # Up to 0.3.0 it was the seed alone.
 _SEED, _SEED_FORM, _WORDS_FORM = "seed", struct.Struct("<qddq"), struct.Struct("<4q")
 _PARTS = (IDS, WEIGHTS, HISTORY, _SEED)
+SIGHTINGS = "sightings"  # only a table with `admit_after` saves them, and none needs them to load
 
 
-def keys_of(tables: Sequence[VirtualRows], prefix: str) -> list[str]:
-    return [f"{prefix}{rows.name}.{part}" for rows in tables for part in _PARTS]
+def keys_of(tables: Sequence[VirtualRows], saved: Mapping[str, Any], prefix: str) -> list[str]:
+    """Those that `saved` should have."""
+    return [key for rows in tables for key in _keys_by_part(rows, saved, prefix).values()]
 
 
 def key_paths(tables: Sequence[VirtualRows]) -> SimpleNamespace:
     """An attribute for each key, since `torch.distributed.checkpoint` looks every key up as one."""
-    parts = SimpleNamespace(**dict.fromkeys(_PARTS))
+    parts = SimpleNamespace(**dict.fromkeys((*_PARTS, SIGHTINGS)))
     return SimpleNamespace(**{rows.name: parts for rows in tables})
 
 
@@ -44,6 +47,8 @@ def save_rows(tables: Sequence[VirtualRows], prefix: str) -> dict[str, Tensor]:
         parts = _export(rows, rows.cache.layout.fields[:2])
         words = _WORDS_FORM.unpack(_SEED_FORM.pack(rows.seed, *rows.distribution))
         parts[_SEED] = torch.tensor(words, device="cpu")
+        if counts := rows.cache.sightings:
+            parts[SIGHTINGS] = sightings.to_tensor(counts)
         saved |= {f"{prefix}{rows.name}.{part}": values for part, values in parts.items()}
     return saved
 
@@ -63,7 +68,7 @@ def take_rows(
     refuse_checkpoint(wrong_shapes(shapes, saved), RuntimeError)
     taken = []
     for rows in tables:
-        keys = dict(zip(_PARTS, keys_of([rows], prefix), strict=True))
+        keys = _keys_by_part(rows, saved, prefix)
         absent = [key for key in keys.values() if key not in saved]
         missing += absent
         if len(absent) < len(keys):
@@ -71,6 +76,8 @@ def take_rows(
             ids = saved[keys[IDS]]
             _check_ids(rows, ids)
             _check_seed(rows, saved[keys[_SEED]])
+            if SIGHTINGS in keys:
+                _check_sightings(rows, saved[keys[SIGHTINGS]])
             rows.check_columns(ids, {name: saved[keys[name]] for name in (WEIGHTS, HISTORY)})
             taken.append((rows, {part: saved.pop(key) for part, key in keys.items()}))
     return taken
@@ -94,12 +101,14 @@ def load_rows(rows: VirtualRows, parts: Columns) -> None:
     rows.finish_owed()
     ids, downtime = parts[IDS].cpu(), rows.downtime
     seed, distribution = _parse_seed(parts[_SEED])
+    counts = sightings.from_tensor(parts[SIGHTINGS]) if SIGHTINGS in parts else b""
     if len(ids):  # a state dict does not say when it was saved
         newest = int(parts[HISTORY][:, UPDATED_AT].max())
         downtime = replace(downtime, first_end=None).resumed(newest, microseconds(rows.clock))
 
     def begin() -> None:
         rows.set_first_weights(seed, distribution or rows.distribution)
+        rows.set_sightings(counts)
         rows.downtime = downtime
 
     columns = {name: parts[name] for name in (WEIGHTS, HISTORY)}
@@ -152,6 +161,11 @@ def _export(rows: VirtualRows, fields: Sequence[Field]) -> Columns:
     return parts if count else {name: with_own_storage(each) for name, each in parts.items()}
 
 
+def _keys_by_part(rows: VirtualRows, saved: Mapping[str, Any], prefix: str) -> dict[str, str]:
+    keys = {part: f"{prefix}{rows.name}.{part}" for part in (*_PARTS, SIGHTINGS)}
+    return {part: key for part, key in keys.items() if part in _PARTS or key in saved}
+
+
 def _count(ids: object) -> int:
     return ids.numel() if isinstance(ids, Tensor) else 0
 
@@ -172,6 +186,13 @@ def _check_seed(rows: VirtualRows, words: Tensor) -> None:
     if rows.durable is not None and rows.table.seed not in (None, seed):
         # The store would then refuse the table that wrote it.
         refuse_checkpoint([f"the seed of table {rows.name!r} is {seed}, not {rows.table.seed}"])
+
+
+def _check_sightings(rows: VirtualRows, counters: object) -> None:
+    try:
+        sightings.check_tensor(counters)
+    except ValueError as error:
+        refuse_checkpoint([f"in table {rows.name!r}, {error}"])
 
 
 def _check_ids(rows: VirtualRows, ids: Tensor) -> None:

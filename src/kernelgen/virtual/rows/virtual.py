@@ -1,7 +1,6 @@
 """The rows of a virtual table, as `bags.virtual_table(name)` gives them."""
 
 import math
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -33,6 +32,7 @@ from kernelgen.tables.optimizer_state import Progress
 from kernelgen.tables.placeholder import VirtualParameter
 from kernelgen.tables.table import FIRST_ID, LAST_ID
 from kernelgen.tables.virtual_table import VirtualTable
+from kernelgen.virtual import sightings
 from kernelgen.virtual.host_cache import HostCache
 from kernelgen.virtual.owed import Change, Steps, Task, no_change
 from kernelgen.virtual.rows import Rows, trained_by
@@ -387,7 +387,7 @@ class VirtualRows(CachedRows):
         own = manifest.distribution
         self.distribution = Distribution(*own) if own else Distribution.of(self.table.init_range)
         self.cache.set_first_weights(self.first_weights)
-        self.set_sightings(zlib.decompress(manifest.sightings) if manifest.sightings else b"")
+        self.set_sightings(sightings.decompress(manifest.sightings))
         self.downtime = Downtime()
         if manifest.rows:
             earlier = Downtime(manifest.downtime, manifest.undated_downtime)
@@ -408,7 +408,7 @@ class VirtualRows(CachedRows):
             saved_at=microseconds(self.clock),
             downtime=list(map(list, self.downtime.spans)),
             undated_downtime=self.downtime.first_end,
-            sightings=zlib.compress(counts, 1) if (counts := self.cache.sightings) else b"",
+            sightings=sightings.compress(self.cache.sightings),
         )
 
     def _stored_bytes(self) -> int:
