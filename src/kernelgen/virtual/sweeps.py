@@ -1,6 +1,7 @@
 """Runs an optimizer's `sweep` over cached tables: over every row that exists, resident or not."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
@@ -18,18 +19,37 @@ from kernelgen.virtual.slab import IDS
 
 def sweep_where_due(state: OptimizerState, tables: Mapping[int, CachedRows], fault: Tensor) -> None:
     """The caller has finished what was owed."""
-    swept = state.swept.clone()
-    for index, rows in tables.items():  # on a scratch row, only to learn whether it is due
-        layout, device = rows.cache.layout, rows.cache.device
-        scratch = {name: _packed(v) for name, v in layout.split(layout.blank(1, device)).items()}
-        scratch[IDS] = torch.zeros(1, dtype=torch.int64, device=device)
-        _sweep(state, index, scratch, state.numbers.clone(), state.clock, swept, fault)
+    swept = _after_sweeps(state, tables, fault)
     if due := (swept != state.swept).nonzero().view(-1).tolist():
         # Host tables have views, so they do not wait behind a store that may fail.
         due.sort(key=lambda index: not isinstance(tables[index].table, HostTable))
         sweeps = [_TableSweep(state, index, tables[index], fault) for index in due]
         tasks = [Task(each.rows, each.steps, FIRST_ID) for each in sweeps]
         sweeps[0].rows.turns.owed.perform(tasks, partial(state.swept.copy_, swept))
+
+
+def _after_sweeps(state: OptimizerState, tables: Mapping[int, CachedRows], fault: Tensor) -> Tensor:
+    """What `state.swept` will be. The kernel tells, when it is shown the tables with no rows."""
+    swept, device = state.swept.clone(), state.layout.device
+    if (key := (Sweep, frozenset(tables))) not in state.layout.cache:
+        by_type = defaultdict(list)
+        for index, rows in tables.items():
+            by_type[rows.table.dtype].append(_record(index, 0, rows.table.dim))
+        state.layout.cache[key] = {t: torch.tensor(r, device=device) for t, r in by_type.items()}
+    for dtype, records in state.layout.cache[key].items():
+        types = [dtype, *(state.dtype_of(each, dtype) for each in state.rule.states)]
+        weights, *flats = (torch.empty(1, dtype=each, device=device) for each in types)  # unread
+        state.kernel(Sweep, dtype)(
+            weights=weights,
+            **state.kernel_arguments(flats) | {"settings": state.numbers.clone()},
+            tables=records,
+            swept=swept,
+            row_ids=None,
+            fault=fault,
+            row_count=1,
+            stochastic=False,
+        )
+    return swept
 
 
 class _TableSweep:
@@ -87,8 +107,7 @@ class _TableSweep:
     def _swept(self, columns: Columns) -> Columns:
         rows, device = {name: _packed(each) for name, each in columns.items()}, columns[IDS].device
         numbers, clock, fault = (each.to(device, copy=True) for each in self._inputs)
-        never = torch.zeros_like(self._state.swept)
-        _sweep(self._state, self._index, rows, numbers, clock, never, fault)
+        _sweep(self._state, self._index, rows, numbers, clock, fault)
         own = numbers[self._index]
         self._largest = own if self._largest is None else own.maximum(self._largest.to(device))
         return rows
@@ -100,31 +119,27 @@ class _TableSweep:
 
 
 def _sweep(
-    state: OptimizerState,
-    index: int,
-    rows: Columns,
-    numbers: Tensor,
-    clock: Tensor,
-    swept: Tensor,
-    fault: Tensor,
+    state: OptimizerState, index: int, rows: Columns, numbers: Tensor, clock: Tensor, fault: Tensor
 ) -> None:
-    """Sweep some rows of a table if that is due, and note it in `numbers` and `swept`."""
+    """Sweep some rows of a table whose sweep is due. Its table-wide states go to `numbers`."""
     weights = rows[WEIGHTS]
     count, width = weights.shape
-    record = TABLE.row(
-        **dict.fromkeys(TABLE.fields, 0) | {"index": index, "rows": count, "width": width}
-    )
     flats = [rows[state_column(each.name)].view(-1) for each in state.rule.states]
     state.kernel(Sweep, weights.dtype)(
         weights=weights.view(-1),
         **state.kernel_arguments(flats) | {"settings": numbers, "clock": clock},
-        tables=torch.tensor([record], device=weights.device),
-        swept=swept,
+        tables=torch.tensor([_record(index, count, width)], device=weights.device),
+        swept=torch.zeros_like(state.swept),
         row_ids=rows[IDS],
         fault=fault,
         row_count=count,
         stochastic=state.stochastic_rounding,
     )
+
+
+def _record(index: int, rows: int, width: int) -> Sequence[int]:
+    given = {"index": index, "rows": rows, "width": width}
+    return TABLE.row(**dict.fromkeys(TABLE.fields, 0) | given)
 
 
 def _packed(view: Tensor) -> Tensor:
