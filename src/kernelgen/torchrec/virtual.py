@@ -141,7 +141,7 @@ class VirtualTables(FusedTables):
                 f"{len(strays)} rows of other ids, such as {int(strays[0])}, which no lookup "
                 "reaches and no bucket of its own can hold. Erase them, or write them on their rank"
             )
-        saved = {}
+        saved: dict[str, bytes] = {}
         for key, bucket in zip(shard.bucket_keys, shard.own_buckets, strict=True):
             chosen, file = buckets == bucket, io.BytesIO()
             own = {"rows": _select(columns, chosen), "states": _select(states, chosen)}
