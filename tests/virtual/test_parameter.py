@@ -12,6 +12,10 @@ from kernelgen import BackendType, EmbeddingBags, VirtualTable, optim
 from tests.virtual.rig import IDS, assert_same, train, trained
 
 
+def copy_of_another_table():
+    return EmbeddingBags([VirtualTable(8, "other")]).weight.other.data.clone()
+
+
 def looked_up(bags):
     return bags(IDS, torch.arange(len(IDS) + 1)).detach()
 
@@ -23,6 +27,8 @@ def looked_up(bags):
         (lambda p: init.uniform_(p, -3, 9), 3, 12**0.5),
         (lambda p: init.constant_(p, 0.5), 0.5, 0),
         (init.zeros_, 0, 0),
+        (init.xavier_uniform_, 0, (2 / 64) ** 0.5),
+        (lambda p: init.trunc_normal_(p, std=0.02), 0, 0.02),
         (init.ones_, 1, 0),
         (lambda p: p.data.normal_(std=0.1), 0, 0.1),
         (lambda p: p.detach().uniform_(to=12), 6, 12**0.5),
@@ -68,31 +74,45 @@ def test_first_weights_last_and_a_resumed_program_may_set_them_again(places, tie
 @pytest.mark.parametrize(
     ("name", "use"),
     [
-        *[
-            (name, getattr(init, name))
-            for name in ("xavier_uniform_", "kaiming_normal_", "kaiming_uniform_", "orthogonal_")
-        ],
-        ("trunc_normal_", init.trunc_normal_),
+        ("kaiming_uniform_", init.kaiming_uniform_),
         ("copy_", lambda p: p.data.copy_(p.detach().clone())),
         ("clamp_", lambda p: p.data.clamp_(-1, 1)),
         ("lerp_", lambda p: p.detach().lerp_(torch.empty(0, 8), 0.1)),
-        ("zero_", lambda p: p.clone().zero_()),
-        ("__getitem__", lambda p: p.data[:, :4].zero_()),
+        ("zero_", lambda p: p.data[:, :4].zero_()),
+        ("add_", lambda p: p.data.add_(p.data)),
+        ("add_", lambda p: p.data.add_(torch.randn_like(p))),
         ("__setitem__", lambda p: p.data.__setitem__(slice(None), 0)),
-        ("norm", lambda p: p.norm()),
-        ("max", lambda p: p.max()),
-        ("equal", lambda p: torch.equal(p, p)),
-        ("linear", lambda p: nn.functional.linear(torch.ones(8), p)),
-        ("cat", lambda p: nn.utils.parameters_to_vector([p])),
+        ("_foreach_mul_", lambda p: torch._foreach_mul_([torch.ones(1), p.data], 0.5)),
+        ("mul", lambda p: torch.mul(p.data, 2, out=p.data)),
+        ("data", lambda p: setattr(p, "data", 0.9 * p.data + 0.1 * p.data)),
+        ("data", lambda p: setattr(p, "data", copy_of_another_table())),
     ],
 )
 @pytest.mark.parametrize("is_fused", [False, True])
-def test_what_needs_its_values_is_refused(name, use, is_fused):
+def test_any_other_write_is_refused(name, use, is_fused):
     bags = EmbeddingBags([VirtualTable(8, "t")])
     _ = is_fused and optim.SGD(bags)
     before = looked_up(bags)
     with pytest.raises(RuntimeError, match=rf"{name} cannot work on virtual table 't'"):
         use(bags.weight.t)
+    assert_same(looked_up(bags), before)
+
+
+def test_reads_see_an_empty_tensor_and_copies_are_apart():
+    bags = EmbeddingBags([VirtualTable(8, "t")])
+    before, parameter = looked_up(bags), bags.weight.t
+    assert parameter.norm() == 0 and torch.equal(parameter, parameter)
+    assert nn.utils.parameters_to_vector([parameter, torch.ones(3)]).tolist() == [1, 1, 1]
+    parameter.detach().clone().zero_().lerp_(parameter.data, 0.1)
+    parameter.data = parameter.data.clone()
+    assert_same(looked_up(bags), before)
+
+
+def test_a_penalty_gives_torchs_optimizers_nothing_to_decay():
+    bags = EmbeddingBags([VirtualTable(8, "t")])
+    before = looked_up(bags)
+    sum(each.pow(2).sum() for each in bags.parameters()).backward()
+    torch.optim.AdamW(bags.parameters()).step()
     assert_same(looked_up(bags), before)
 
 
@@ -102,11 +122,22 @@ def test_averaging_is_refused():
         torch.optim.swa_utils.AveragedModel(bags).update_parameters(bags)
 
 
-@pytest.mark.parametrize("rule", ["AdamW", "Adagrad", "LBFGS"])
-def test_ordinary_loops_go_on(rule):
+def test_a_backup_of_the_parameter_is_not_put_back_in_silence():
+    bags, optimizer = trained([VirtualTable(8, "t")])
+    backup = bags.weight.t.detach().clone()
+    train(bags, optimizer, range(1))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="copy_ cannot work"):
+        bags.weight.t.copy_(backup)
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [("AdamW", {}), ("Adagrad", {}), ("LBFGS", {}), ("LBFGS", {"line_search_fn": "strong_wolfe"})],
+)
+def test_ordinary_loops_go_on(rule, options):
     bags = EmbeddingBags([VirtualTable(8, "t")])
     model = nn.ModuleDict({"bags": bags, "head": nn.Linear(8, 1)}).to("cpu").float()
-    fused, dense = optim.SGD(bags), getattr(torch.optim, rule)(model.parameters())
+    fused, dense = optim.SGD(bags), getattr(torch.optim, rule)(model.parameters(), **options)
     head = model.head.weight.clone()
 
     def closure():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from kernelgen.runtime.interrupts import finishing
 from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_shapes
+from kernelgen.tables.placeholder import plain
 from kernelgen.torch_compat.modules import Loading, StoringModule, parameters_of
 from kernelgen.torch_compat.storage import with_own_storage
 
@@ -30,7 +31,7 @@ class TableHolder(StoringModule):
 
     def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, parameter in parameters_of(self).items():
-            values = parameter if keep_vars else parameter.detach()
+            values = parameter if keep_vars else plain(parameter.detach())
             is_plain = type(values) is Tensor and values.is_contiguous()
             saved[prefix + name] = with_own_storage(values) if is_plain else values
 
@@ -60,7 +61,7 @@ def load_tables(holder: nn.Module, saved: dict[str, Any], prefix: str, assigns: 
                 is_parameter = isinstance(values, nn.Parameter)
                 new = values if is_parameter else nn.Parameter(values, requires_grad=False)
                 parameters[name] = new.requires_grad_(own.requires_grad)
-            else:
+            elif own.numel():  # a virtual table's takes no writes
                 with torch.no_grad():
                     own.copy_(values)
             saved[prefix + name] = parameters[name]

@@ -34,6 +34,7 @@ class GradientKeeper(Protocol):
     used: set[int]  # the tables that autograd may have saved since the last step
     # Whether only lookups train the tables, as in FBGEMM. To any other use they are constants.
     only_lookups: bool
+    is_hidden: bool  # whether one of torch's optimizers is stepping, and passes over the tables
 
     def gradient_of(self, index: int) -> Tensor | None: ...
     def set_gradient(self, index: int, gradient: Tensor | None) -> None: ...
@@ -90,7 +91,7 @@ class TableParameter(nn.Parameter):
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return nn.Parameter(self.detach().clone(), self.requires_grad)
+        return nn.Parameter(self.detach().clone().as_subclass(Tensor), self.requires_grad)
 
     @staticmethod
     def run(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
@@ -155,6 +156,8 @@ def _hand_over(parameter: TableParameter) -> None:
             _plain_grad.__set__(parameter, None)
         if gradient is not None and not keeper.only_lookups:
             keeper.add_gradient(parameter.table_index, gradient)
+    elif not parameter.numel():  # a virtual table, which torch's optimizers must not step
+        parameter.grad = None
 
 
 def _backward(tensors: Any, inputs: Any = None, **keywords: Any) -> None:

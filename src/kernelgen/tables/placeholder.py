@@ -1,11 +1,11 @@
-"""The parameter of a virtual table. It is empty, so arithmetic on it would skip every row.
+"""The parameter of a virtual table. It is empty, so a write to it would skip every row.
 
-An initialiser sets the table's first weights. Whatever else needs its values is refused.
+An initialiser sets the table's first weights, and any other write is refused. To all else it is an
+empty tensor.
 """
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
@@ -15,30 +15,23 @@ from torch import Tensor, nn
 
 from kernelgen.tables.first_weights import Distribution
 from kernelgen.tables.parameter import TableParameter
-from kernelgen.torch_compat.callers import caller_of_override
 from kernelgen.torch_compat.subclasses import tree_leaves, without_overrides
 from kernelgen.torch_compat.tracing import is_inside_compiler, never_compiled, only_inlined
 
-# These place, wrap, copy or step every parameter alike, and an empty one is right for them.
-_BOOKKEEPERS = (
-    *("kernelgen.", "torch._", "torch.autograd.", "torch.distributed.", "torch.export."),
-    *("torch.fx.", "torch.nn.modules.module", "torch.nn.parallel.", "torch.optim."),
-    *("torch.multiprocessing.", "torch.serialization"),
-)
-_AVERAGER = "torch.optim.swa_utils"
 _VIEWS = frozenset(
     {
         *("data", "detach", "flatten", "reshape", "view", "view_as", "expand_as"),
         *("T", "mT", "t", "real"),
     }
 )
+_SLICES = ("__getitem__", "narrow", "select")
 _COPIES = frozenset(
     {
         *("clone", "contiguous", "to", "type", "type_as", "cpu", "cuda", "pin_memory"),
-        *("half", "bfloat16", "float", "double", "requires_grad_", "share_memory_", "detach_"),
+        *("half", "bfloat16", "float", "double"),
     }
 )
-_COMPARISONS = ("equal", "allclose")
+_KEEP_VALUES = ("requires_grad_", "share_memory_", "detach_")
 # What each call makes of the present distribution. The parameters have torch's names.
 _INITIALISERS: dict[str, Callable[..., tuple[Any, Any, bool]]] = {
     "normal_": lambda _, mean=0, std=1, generator=None: (mean, std, False),
@@ -51,7 +44,6 @@ _INITIALISERS: dict[str, Callable[..., tuple[Any, Any, bool]]] = {
     "add_": lambda old, other, alpha=1: (old.center + alpha * other, old.scale, old.uniform),
     "sub_": lambda old, other, alpha=1: (old.center - alpha * other, old.scale, old.uniform),
 }
-_INITS_OF_TORCH = ("normal_", "uniform_", "constant_", "zeros_", "ones_")
 _KEYWORDS = {"from": "a", "to": "b"}  # of `Tensor.uniform_`
 
 
@@ -63,8 +55,11 @@ class Initialisable(Protocol):
 
 @dataclass(frozen=True)
 class _Link:
+    """How a tensor comes from a table."""
+
     name: str
-    rows: Callable[[], Initialisable | None]  # a weak reference, which a copy lacks
+    rows: Callable[[], Initialisable | None]  # weak. None unless it stands for all their weights
+    is_view: bool = True
     is_strict: bool = True
 
 
@@ -79,15 +74,15 @@ class VirtualParameter(TableParameter):
         """A view that takes initialisers, and is an empty tensor to all else."""
         if torch.compiler.is_compiling():
             return self.detach()
-        return _view(self.detach(), replace(self.link, is_strict=False))
+        return _derived(self.detach(), replace(self.link, is_strict=False))
 
     @staticmethod
     def run(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         return _run(function, arguments, keywords)
 
 
-class _View(Tensor):
-    """What `.data`, `.detach()` and their like give."""
+class _Derived(Tensor):
+    """A view or a copy of the parameter, or an empty result of arithmetic on it."""
 
     link: _Link
 
@@ -106,55 +101,87 @@ class _View(Tensor):
             return _run(function, arguments, keywords or {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.detach().clone()
+        return plain(self).detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return plain(self).detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
-def _view(tensor: Tensor, link: _Link) -> Tensor:
-    view = tensor.as_subclass(_View)
-    view.link = link
-    return view
+def plain(tensor: Tensor) -> Tensor:
+    """Without what ties a derived tensor to its table."""
+    with without_overrides():
+        return tensor.as_subclass(Tensor) if isinstance(tensor, _Derived) else tensor
+
+
+def _derived(tensor: Tensor, link: _Link) -> Tensor:
+    derived = tensor.as_subclass(_Derived)
+    derived.link = link
+    return derived
+
+
+def _links(values: object) -> list[_Link]:
+    own = (each for each in tree_leaves(values) if isinstance(each, VirtualParameter | _Derived))
+    return [each.link for each in own if "link" in vars(each)]
 
 
 @never_compiled
 def _run(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """Overrides are off."""
-    call = partial(function, *arguments, **keywords)
-    module, initialiser = caller_of_override()
-    if (module.startswith(_BOOKKEEPERS) and module != _AVERAGER) or is_inside_compiler():
+    call, name = partial(function, *arguments, **keywords), function.__name__
+    if is_inside_compiler():
         return call()
-    leaves = tree_leaves((arguments, keywords))
-    own = [x for x in leaves if isinstance(x, VirtualParameter | _View) and "link" in vars(x)]
-    if not own:
-        return call()
-    name, link = function.__name__, own[0].link
-    if name == "__get__":
-        name = getattr(function.__self__, "__name__", name)
-    if initialiser is not None and initialiser not in _INITS_OF_TORCH:
-        raise _refusal(f"torch.nn.init.{initialiser}", link)  # it depends on the number of rows
-    is_subject = (arguments[0] if arguments else keywords.get("tensor")) is own[0]
-    if is_subject and name in _INITIALISERS and (rows := link.rows()) is not None:
-        others = [each for each in leaves if isinstance(each, Tensor) and each is not own[0]]
-        if len(own) == 1 and all(each.numel() == 1 for each in others):
+    if name in ("__get__", "__set__"):
+        attribute = getattr(function.__self__, "__name__", name)
+        if (name, attribute) == ("__set__", "data"):
+            _check_assignment(*arguments)
+        if name == "__set__" or attribute not in _VIEWS:
+            return call()
+        name = attribute
+    subject = arguments[0] if arguments else keywords.get("tensor")
+    is_in_place = name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES
+    writes = is_in_place or name == "__setitem__" or keywords.get("inplace")
+    for link in _links(subject if writes else keywords.get("out")):
+        rows = link.rows() if link.is_view else None
+        if rows is not None and _is_initialiser(name, subject, (arguments, keywords)):
             call()  # torch checks the arguments
             given = {_KEYWORDS.get(key, key): x for key, x in keywords.items() if key != "tensor"}
             rows.initialise(partial(_changed, name, arguments[1:], given), name)
-            return own[0]
-    if is_subject and name in _VIEWS | _COPIES:
-        if (result := call()) is own[0] or not isinstance(result, Tensor):
-            return result
-        return _view(result, link if name in _VIEWS else replace(link, rows=lambda: None))
-    makes_tensor = name.startswith("new") or name.endswith("_like")
-    if makes_tensor or function.__name__ in ("__get__", "__set__") or not link.is_strict:
-        return call()
-    if name not in (*_COMPARISONS, "__setitem__") and not name.startswith("_foreach"):
-        with suppress(RuntimeError, IndexError):  # as from `max` of no values
-            result = call()
-            if not any(isinstance(each, Tensor) for each in tree_leaves(result)):
-                return result  # it only asked about the tensor
-    raise _refusal(name, link)
+            return subject
+        if link.is_view and link.is_strict and not _is_empty_step(name, arguments):
+            raise _refusal(name, link)
+    result = call()
+    if writes or type(result) is not Tensor or name.startswith("new") or name.endswith("_like"):
+        return result
+    is_rearranged = name in _VIEWS or name in _COPIES  # its other arguments give no values
+    links = _links(subject if is_rearranged else (arguments, keywords))
+    if 0 not in result.shape or not links:
+        return result
+    source = links[0].rows if is_rearranged else lambda: None
+    is_view = links[0].is_view and (name in _VIEWS or name in _SLICES)
+    return _derived(result, replace(links[0], rows=source, is_view=is_view))
+
+
+def _is_initialiser(name: str, subject: object, arguments: object) -> bool:
+    tensors = [each for each in tree_leaves(arguments) if isinstance(each, Tensor)]
+    others = [each for each in tensors if each.numel() != 1]
+    return name in _INITIALISERS and len(others) == 1 and others[0] is subject
+
+
+def _is_empty_step(name: str, arguments: Sequence[Any]) -> bool:
+    """L-BFGS adds to parameters that have no gradient, and puts back its copies of them."""
+    if not arguments or not isinstance(table := arguments[0], VirtualParameter):
+        return False
+    if (keeper := table.keeper()) is not None and not keeper.is_hidden:
+        return False
+    sources = [link.rows() for link in _links(arguments[1:])]
+    return (name, sources) in (("add_", []), ("copy_", [table.link.rows()]))
+
+
+def _check_assignment(target: Tensor, values: Tensor) -> None:
+    """A move assigns a table its own weights. Averaging assigns it others."""
+    for own, given in zip(_links(target), _links(values), strict=False):
+        if own.is_view and own.is_strict and given.rows() is not own.rows():
+            raise _refusal("assigning .data", own)
 
 
 def _changed(
