@@ -205,10 +205,14 @@ class Caching(Variant):
             _PURPOSE,
         )
         departed = "for each move, the id, 1 + the table and the record that go to a store"
+        sizes = (
+            Scalar("widest", doc="the most bytes in any column's row"),
+            Scalar("stash_bytes", doc="the most in a whole row, with each column padded to 16"),
+        )
         admit = _entry(
             "admit",
             "Carry the moves out, and complete the slots that `find` gave.",
-            _CACHE,
+            (*_CACHE, *sizes),
             Tensor("slots", INT64, ("id_count",), Access.MUTATE, optional=True),
             Tensor(
                 "departures",
@@ -219,11 +223,11 @@ class Caching(Variant):
                 doc=departed,
             ),
             Scalar("sent", doc="the ids that the host has sent in all"),
-            Scalar("widest", doc="the most bytes in any column's row"),
+            Scalar("stash_rows", doc="how many moves a GPU puts in the order of their homes"),
             _PURPOSE,
             Scalar("is_aside", BOOL, doc="whether to leave most of the processors to other work"),
         )
-        return find, plan_trim, admit
+        return find, plan_trim, replace(admit, workspace=True)
 
     @property
     def _step_entries(self) -> tuple[Entry, ...]:

@@ -46,15 +46,13 @@ def test_a_fetch_sees_every_earlier_write(seed):
     for turn in range(1, 1500):
         if choices.random() < 0.7:
             ids = torch.tensor(sorted(choices.sample(range(40), choices.randint(1, 12))))
-        match choices.choice(["put", "put", "erase", "prefetch", "fetch", "fetch"]):
+        match choices.choice(["put", "put", "erase", "fetch", "fetch"]):
             case "put":
                 background.put(ids, filled(ids, turn))
                 expected.put(ids, filled(ids, turn))
             case "erase":
                 background.erase(ids)
                 expected.erase(ids)
-            case "prefetch":
-                background.prefetch(ids)
             case "fetch":
                 found = background.fetch(ids)
                 assert torch.equal(found, expected.get(ids))
@@ -75,14 +73,13 @@ def test_a_full_store_keeps_its_writes_queued_in_order():
     assert background.get(ids)[:, 0].tolist() == [0, 0, 29, 29]
 
 
-def test_a_prefetched_fetch_does_not_wait_behind_writes():
+def test_a_fetch_of_queued_rows_does_not_wait_for_their_write():
     background, ids = Background(store := Plain()), torch.arange(6)
     background.put(ids, filled(ids, 1))
-    background.prefetch(ids[:4])
     background.get(ids)
     store.may_write.clear()
     background.put(ids[3:], filled(ids[3:], 2))
-    assert background.fetch(ids)[:, 0].tolist() == [1, 1, 1, 2, 2, 2]
+    assert background.fetch(ids[4:])[:, 0].tolist() == [2, 2]
     assert store.records[5, 0] == 1
     store.may_write.set()
 

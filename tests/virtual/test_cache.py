@@ -2,12 +2,14 @@
 
 import random
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from kernelgen import EmbeddingBags, HostTable, Table, VirtualTable, optim
 from kernelgen.fbgemm import ComputeDevice, EmbeddingLocation, SplitTableBatchedEmbeddingBagsCodegen
+from kernelgen.virtual import cache
 from tests.virtual.rig import IDS, assert_same, contents, spread_ids, train, trained
 from tests.virtual.test_training import Twins, mixed_tables
 
@@ -23,7 +25,9 @@ def sharing_tables(dim=8):
 @pytest.mark.parametrize("dim", [3, 24])
 def test_tables_that_share_a_slab_agree_with_dense_ones_through_churn(device, dim):
     twins = Twins(sharing_tables(dim), device, optim.RowwiseAdagrad)
-    twins.run(range(5))
+    twins.run(range(2))
+    with patch.multiple(cache, _WORTH_ORDERING=0, _STASH_BYTES=2000):  # it holds some of the moves
+        twins.run(range(2, 5))
     resident = [each.resident_rows for each in twins.cached.statistics().values()]
     assert sum(resident[:3]) <= 27 and sum(resident[3:]) <= 33
 
@@ -31,6 +35,7 @@ def test_tables_that_share_a_slab_agree_with_dense_ones_through_churn(device, di
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("waits", [False, True])
 def test_any_order_of_calls_gives_a_dense_tables_bits(hardware, seed, waits, monkeypatch):
+    monkeypatch.setattr(cache, "_WORTH_ORDERING", 2048 * (seed % 2))
     if waits:
         monkeypatch.setattr("kernelgen.virtual.room._MEMORY_SHARE", 2**62)
     shuffle_calls(hardware, seed, 150)

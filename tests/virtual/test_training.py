@@ -317,11 +317,12 @@ def test_prefetching_batches_that_share_rows_changes_nothing(hardware, places, t
 def test_a_prefetched_batch_does_not_read_the_store(places, monkeypatch):
     bags, _ = trained([places.table(BackendType.DRAM_SSD)], range(30))
     rows = bags.virtual_table(0)
+    before = rows.statistics()
     bags.prefetch(*batch_for(bags, 2))
-    before = rows.statistics()  # waits for the store's thread
+    assert rows.statistics().rows_read > before.rows_read  # it waits for the prefetch
     monkeypatch.setattr(rows.durable, "get", None)
     bags(*batch_for(bags, 2))
-    assert rows.statistics().rows_read > before.rows_read
+    assert rows.statistics().misses == before.misses
 
 
 def test_a_row_written_or_erased_after_its_prefetch_is_not_stale(places, tier):

@@ -1,4 +1,4 @@
-"""Gives a store a thread of its own, so that write-back and prefetching overlap with compute."""
+"""Gives a store a thread of its own, so that writes overlap with compute."""
 
 import _thread
 import ctypes
@@ -14,14 +14,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from kernelgen.runtime.memory import allocate
 from kernelgen.stores.base import CHUNK_BYTES, Store
 from kernelgen.stores.records import RecordLayout
-from kernelgen.stores.tensors import is_among, where
+from kernelgen.stores.tensors import where
 
 _Result = TypeVar("_Result")
-_MOST_PREFETCHES = 4
 _MOST_QUEUED = 8  # writes, each of which counts as one more for every chunk of its size
-_MOST_RECENT = 32  # counted alike
 _on_store_thread = threading.local()
 _set_openmp_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", lambda count: None)
 
@@ -33,14 +32,6 @@ class _Write:
     records: Tensor | None  # an erase has none
     weight: int
     first_try: Future[None] | None = None
-
-
-@dataclass
-class _Prefetch:
-    after: int  # the number of the last write that it has seen
-    ids: Tensor
-    records: Future[Tensor]
-    unused: int
 
 
 class Background(Store):
@@ -58,8 +49,6 @@ class Background(Store):
         self._is_stopped = False
         self._writes = 0
         self._queued: deque[_Write] = deque()
-        self._prefetches: list[_Prefetch] = []
-        self._recent: list[_Write] = []  # every write since the oldest prefetch
 
     def call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         return self._submit(function, *arguments).result()
@@ -84,46 +73,27 @@ class Background(Store):
             if any(each is oldest for each in tuple(self._queued)):
                 self.call(_nothing)
 
-    def prefetch(self, ids: Tensor) -> None:
-        for earlier in self._prefetches:
-            ids = ids[~is_among(ids, earlier.ids)]
-        if len(ids):
-            records = self._submit(self.store.fetch, ids)
-            self._prefetches.append(_Prefetch(self._writes, ids, records, len(ids)))
-            self._retire()
-
     def start_fetch(self, ids: Tensor) -> Callable[[], Tensor]:
-        """Never waits. The store is asked only for ids that no prefetch or recent write holds."""
-        writes = self._recent if self._prefetches else tuple(self._queued)
-        if not writes and not self._prefetches:
-            return self._submit(self.store.fetch, ids).result
-        sources: list[_Write | _Prefetch] = [*reversed(writes), *self._prefetches]
-        parts: list[tuple[Tensor, _Write | _Prefetch, Tensor | None]] = []
+        """Never waits. The store is asked only for ids that no queued write holds."""
+        parts: list[tuple[Tensor, _Write, Tensor]] = []
         rest, positions = ids, torch.arange(len(ids), device="cpu")
-        for source in sources:
-            if isinstance(source, _Prefetch) and torch.equal(source.ids, rest):
-                parts.append((positions, source, None))
-                source.unused, rest = 0, rest[:0]
-            elif len(rest):
-                is_held, places = _match(source.ids, rest)
-                if len(held := where(is_held)):
-                    parts.append((positions[held], source, places[held]))
-                    others = where(~is_held)
-                    rest, positions = rest[others], positions[others]
-                    if isinstance(source, _Prefetch):
-                        source.unused -= len(held)
-        self._retire()
+        for write in reversed(tuple(self._queued)):
+            is_held, places = _match(write.ids, rest)
+            if len(held := where(is_held)):
+                parts.append((positions[held], write, places[held]))
+                rest, positions = rest[~is_held], positions[~is_held]
         late = self._submit(self.store.fetch, rest) if len(rest) else None
+        if late is not None and not parts:
+            return late.result
 
         def assemble() -> Tensor:
-            pieces = [(at, self._take(source, places)) for at, source, places in parts]
-            pieces += [] if late is None else [(positions, late.result())]
-            if len(pieces) == 1:
-                return pieces[0][1]
-            records = torch.empty(len(ids), self.layout.words, dtype=torch.int64, device="cpu")
-            for at, piece in pieces:
-                records.index_copy_(0, at, piece)
-            return records
+            records = allocate((len(ids), self.layout.words), torch.int64, ids.device)
+            for at, write, places in parts:
+                if write.records is None:
+                    records.index_fill_(0, at, 0)
+                else:
+                    records.index_copy_(0, at, write.records.index_select(0, places))
+            return records if late is None else records.index_copy_(0, positions, late.result())
 
         return assemble
 
@@ -139,17 +109,14 @@ class Background(Store):
             yield chunk
 
     def flush(self) -> None:
-        self._prefetches, self._recent = [], []
         self.call(self.store.flush)
 
     def forget(self) -> None:
-        self._prefetches, self._recent = [], []
         with self._in_use:
             self._queued.clear()
         self.call(self.store.forget)
 
     def set_layout(self, layout: RecordLayout) -> None:
-        self._prefetches, self._recent = [], []
         self.call(self.store.set_layout, layout)
         self.layout = layout
 
@@ -174,9 +141,6 @@ class Background(Store):
         self._writes += 1
         size = (ids if records is None else records).nbytes
         write = _Write(self._writes, ids, records, 1 + size // CHUNK_BYTES)
-        if self._prefetches:
-            self._recent.append(write)
-            self._retire()
         self._queued.append(write)
         with suppress(RuntimeError):  # there is no thread, so the next call writes it
             write.first_try = self._thread.submit(self._run, self._writes, _nothing)
@@ -205,30 +169,6 @@ class Background(Store):
     def _refuse_fork(self) -> None:
         if os.getpid() != self.process:
             raise RuntimeError("a forked process cannot use its parent's virtual or host tables")
-
-    def _take(self, source: _Write | _Prefetch, places: Tensor | None) -> Tensor:
-        """Some of a source's records, or else all. The caller may change them."""
-        ids = source.ids if places is None else source.ids[places]
-        if source.records is None:
-            return self.layout.blank(len(ids))
-        if isinstance(source.records, Tensor):
-            records = source.records
-        elif source.records.exception() is None:
-            records = source.records.result()
-        else:  # the cause may have passed
-            return self.call(self.store.fetch, ids)
-        return records if places is None else records.index_select(0, places)
-
-    def _retire(self) -> None:
-        """Drop the prefetches that are used up or too old, and the writes kept for their sake."""
-        prefetches = [each for each in self._prefetches if each.unused > 0][-_MOST_PREFETCHES:]
-        recent: list[_Write] = []
-        while prefetches:
-            recent = [each for each in self._recent if each.number > prefetches[0].after]
-            if _weight(recent) <= _MOST_RECENT:
-                break
-            del prefetches[0]
-        self._prefetches, self._recent = prefetches, recent if prefetches else []
 
 
 def _weight(writes: Sequence[_Write]) -> int:

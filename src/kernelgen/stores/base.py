@@ -31,9 +31,6 @@ class Store(ABC):
         """The result waits for the records. Until then, only other ids may be written."""
         return partial(self.fetch, ids)
 
-    def prefetch(self, ids: Tensor) -> None:  # noqa: B027
-        """Start reading rows that a later `fetch` is likely to ask for."""
-
     def wait_for_room(self) -> None:  # noqa: B027
         """Of a store that queues its writes: wait until it can take more, or raise why not."""
 

@@ -15,7 +15,6 @@ from kernelgen.tables.table import MAX_SLOTS
 from kernelgen.virtual.directory import Directory
 
 _CHUNK_BYTES = 64 << 20
-_SECTOR_WORDS = 4  # a GPU writes 32 bytes at a time
 
 
 class Arena:
@@ -24,7 +23,8 @@ class Arena:
     def __init__(self, layout: RecordLayout, kernels: ModuleType, device: torch.device) -> None:
         self.layout, self._kernels, self._device = layout, kernels, device
         self.directory = Directory(0, kernels, device)
-        self._stride = layout.words + -layout.words % _SECTOR_WORDS
+        unit = 8 if layout.words > 32 else 4  # a GPU writes whole cache lines, or halves, fastest
+        self._stride = layout.words + -layout.words % unit
         self._chunk_bits = max(_CHUNK_BYTES // (self._stride * WORD), 1).bit_length() - 1
         self._chunks: list[Tensor] = []
         self._addresses = torch.empty(0, dtype=torch.int64, device=device)
@@ -70,7 +70,10 @@ class Arena:
         records = self.layout.blank(len(places))
         for chunk, rows, chosen in self._split(places):
             records[chosen] = chunk[rows]
-        return records
+        clean = torch.zeros_like(records)  # the padding in a chunk may hold anything
+        for name, view in self.layout.split(clean).items():
+            view.copy_(self.layout.split(records)[name])
+        return clean
 
     def _split(self, places: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Each chunk that has some of the places, their rows there, and which of them they are."""
@@ -83,12 +86,11 @@ class Arena:
         rows, device = 1 << self._chunk_bits, self._device
         chunks, addresses = list(self._chunks), self._addresses.tolist()
         while len(chunks) * rows < capacity:
-            memory = zeros_in_own_pages((rows * self._stride + 2,), torch.int64)
+            memory = zeros_in_own_pages((rows, self._stride), torch.int64)
             if device.type == "cuda":
                 memory.zero_()  # on all cores; pinning would touch each page on one
-            # The history has two words, so this makes each row of weights start a sector.
-            chunks.append(memory[2:].view(rows, self._stride)[:, : self.layout.words])
-            addresses.append(reach(memory, device) + 2 * WORD)
+            chunks.append(memory[:, : self.layout.words])
+            addresses.append(reach(memory, device))
         directory = Directory(capacity, self._kernels, device, earlier)
         table = torch.tensor(addresses, device=device)
         self._chunks, self._addresses, self.directory = chunks, table, directory

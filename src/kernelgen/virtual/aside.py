@@ -1,6 +1,7 @@
-"""Runs one launch beside the caller's work: on another stream of a GPU, or another thread."""
+"""Runs a prefetch beside the caller's work: on another stream of a GPU, or another thread."""
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from threading import Thread
 
 import torch
@@ -13,25 +14,32 @@ class Aside:
         self._thread: Thread | None = None
         self.is_busy = False
 
-    def start(self, launch: Callable[[], None]) -> None:
+    def start(self, work: Callable[[], None], needs_thread: bool) -> None:
+        """`work` must leave no trace if it fails. Its error is dropped: the lookup will meet it."""
         self.is_busy = True
         if self._device.type == "cuda":
             # It goes first, since it needs few processors and much time.
             self._stream = self._stream or torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
-            with torch.cuda.stream(self._stream):
-                launch()
-        elif self._is_asynchronous:  # an emulated device, which has no streams
-            launch()
-        else:
-            thread = Thread(target=launch, name="kernelgen-prefetch")
+        is_emulated = self._is_asynchronous and self._stream is None
+        if not self._is_asynchronous or (needs_thread and not is_emulated):
+            thread = Thread(target=self._run, args=(work, BaseException), name="kernelgen-prefetch")
             thread.start()
             self._thread = thread
+        else:
+            self._run(work, Exception)
 
     def join(self) -> None:
-        """What the caller does next comes after the launch."""
-        if self._stream is not None:
-            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        """What the caller does next comes after the work."""
         if self._thread is not None:
             self._thread.join()
+        if self._stream is not None:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
         self.is_busy = False
+
+    def _run(self, work: Callable[[], None], dropped: type[BaseException]) -> None:
+        with (
+            suppress(dropped),
+            nullcontext() if self._stream is None else torch.cuda.stream(self._stream),
+        ):
+            work()

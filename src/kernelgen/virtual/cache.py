@@ -24,6 +24,7 @@ from kernelgen.virtual.slabs import Slabs
 
 _TURNS_TO_SHRINK = 64
 _MOST_DEPARTURES = 1 << 18  # in one call, unless a batch has had more ids
+_WORTH_ORDERING, _STASH_BYTES = 2048, 128 << 20  # see templates/simt/virtual/link.h.j2
 _stamps = itertools.count(1)
 
 
@@ -68,6 +69,7 @@ class Cache:
         self._scratch: dict[str, Tensor] = {}
         self._most_ids = self._calls = self._turns = self._recent_ids = 0
         self.stamp = self._oldest_held = next(_stamps)
+        self._prefetched = 0  # the stamp of the last turn that had a prefetch
 
     def holds(self, stamp: int) -> bool:
         """Whether the turn that ended with this stamp still has its slots. Replays are not seen."""
@@ -128,39 +130,38 @@ class Cache:
                 waits,
             )
             if waits and self._room.wait().is_short:
-                self._make_room(self._room.make_for_moves, purpose)
+                self._make_room(self._room.make_for_moves, True)
             if self.slabs.may_evict and (not waits or self._outlook.move_count):
                 self.forget_slots()
             self._room.sent += slots.numel()
-            self._carry_out(purpose, slots, not is_write)
+            self._calls += 1
+            self._carry_out(purpose, slots, slots.numel(), not is_write)
             found.append((slots, copy))
         self.stamp = next(_stamps)
         return found
 
     def prefetch(self, batch: Ids) -> None:
-        """Start on the rows that the batch would miss. Those of the last turn stay in place."""
-        count, purpose = batch.indices.numel(), Purpose.PREFETCH
+        """Start bringing in the rows that the batch lacks. Those of the last turn stay in place."""
+        count, purpose, slabs = batch.indices.numel(), Purpose.PREFETCH, self.slabs
         waits = self._must_wait(count, 0)
         self._find(*batch[:4], None, 0, batch.bags, purpose, False, False, False, waits)
         if waits and self._room.wait().is_short:
-            self._make_room(self._room.make_for_moves, purpose)
-        if self._stores:
-            with on_one_thread():
-                transfers.read_ahead(self._stores, self._moves())
-        if len(self._stores) < len(self.slabs.members):
-            self._oldest_held = max(self._oldest_held, self.stamp)
-            self._room.sent += count
-            self._calls += 1
-            admit = partial(self._admit, None, None, self._room.sent, self.slabs.widest, purpose)
-            if self.slabs.was_captured or self.slabs.is_mirrored:  # nothing would wait for it
-                admit(False)
-                self._push_arrivals()
-            else:
-                self._aside.start(partial(admit, True))
+            # A slab grows to hold the next batch beside the last, but not for those after it.
+            self._make_room(
+                self._room.make_for_moves, self._prefetched != self.stamp and not slabs.was_captured
+            )
+        self._oldest_held, self._prefetched = max(self._oldest_held, self.stamp), self.stamp
+        self._room.sent += count
+        self._calls += 1
+        if slabs.was_captured or slabs.is_mirrored or is_capturing(self.device):
+            self._carry_out(purpose, None, count)  # nothing would wait for another stream
+        else:
+            admit = partial(self._carry_out, purpose, None, count, is_aside=True)
+            self._aside.start(admit, needs_thread=bool(self._stores))
 
     def trim(self, waits_for_stores: bool = True) -> None:
         """Come back within the limits, and give up memory that only a larger batch needed."""
-        if not self.slabs.surplus:
+        if not self.slabs.surplus or self._aside.is_busy:  # the next prefetch will evict instead
             return
         self.ready(min(self.slabs.surplus, _MOST_DEPARTURES))
         with suppress(StoreError):  # the rows stay, and the next call that needs the store raises
@@ -228,26 +229,39 @@ class Cache:
                 break
             for store in self._stores.values() if waits else ():
                 store.wait_for_room()
-            self._carry_out(purpose, None, False)
+            self._carry_out(purpose, None, min(most, self._most_ids), reads=False)
 
-    def _carry_out(self, purpose: Purpose, slots: Tensor | None, reads_stores: bool) -> None:
-        self._calls += slots is not None
+    def _carry_out(
+        self,
+        purpose: Purpose,
+        slots: Tensor | None,
+        most: int,
+        reads: bool = True,
+        is_aside: bool = False,
+    ) -> None:
+        """Of the moves that were listed last, which are `most` or fewer."""
+        slabs, stash_rows = self.slabs, 0
+        if slabs.crosses_link and most >= _WORTH_ORDERING:
+            stash_rows = min(most, _STASH_BYTES // slabs.stash_bytes)
+        others = self._room.sent, stash_rows, purpose, is_aside
         if self._stores and self._outlook.move_count:
-            self._carry_out_with_stores(purpose, slots, reads_stores)
+            self._carry_out_with_stores(slots, reads, others)
         else:
-            self._admit(slots, None, self._room.sent, self.slabs.widest, purpose, False)
-        if self.slabs.is_mirrored and slots is not None:
+            self._admit(slots, None, *others)
+        if slabs.is_mirrored and purpose < Purpose.TRIM:
             self._push_arrivals()
 
     @atomic_no_grad
-    def _carry_out_with_stores(self, purpose: Purpose, slots: Tensor | None, reads: bool) -> None:
+    def _carry_out_with_stores(
+        self, slots: Tensor | None, reads: bool, others: tuple[int, ...]
+    ) -> None:
         """All that can fail comes before the launch."""
         stores, moves = self._stores, self._moves()
         with on_one_thread():
             arrivals = transfers.read_arrivals(stores, moves) if reads else None
             if self.slabs.may_evict:
                 self._departures = transfers.new_departures(stores, len(moves), self.device)
-            self._admit(slots, self._departures, self._room.sent, self.slabs.widest, purpose, False)
+            self._admit(slots, self._departures, *others)
             del arrivals
             self._send_departures()
 
@@ -257,11 +271,10 @@ class Cache:
             self._departures = None
 
     def _push_arrivals(self) -> None:
-        if self.slabs.is_mirrored:
-            moves = dict(zip(MOVE.fields, self._moves().T, strict=True))
-            for table in moves["table"].unique().tolist():
-                slots = moves["slot"][moves["table"] == table]
-                self.slabs.of[table].push(slots[slots >= 0])
+        moves = dict(zip(MOVE.fields, self._moves().T, strict=True))
+        for table in moves["table"].unique().tolist():
+            slots = moves["slot"][moves["table"] == table]
+            self.slabs.of[table].push(slots[slots >= 0])
 
     def _moves(self) -> Tensor:
         return self._scratch["moves"][: self._outlook.move_count]
@@ -286,7 +299,9 @@ class Cache:
         kernels, records = slabs.kernels, slabs.records
         self._find = kernels.prepare_find(**records, **self._scratch)
         self._plan_trim = kernels.prepare_plan_trim(**records, **self._scratch)
-        self._admit = kernels.prepare_admit(**records, **self._scratch)
+        self._admit = kernels.prepare_admit(
+            **records, **self._scratch, widest=slabs.widest, stash_bytes=slabs.stash_bytes
+        )
         self.rekey = kernels.prepare_rekey(records["members"])
         marked = ("members", "slabs", "columns", "directories", "tallies")
         self.mark = kernels.prepare_mark(*map(records.get, marked))

@@ -25,9 +25,6 @@ class HostCache(TableCache):
         cache = Cache(slabs)
         self.current_cache, self.on_change = cache.ready, cache.reload
 
-    def prefetch(self, ids: Tensor) -> None:
-        self._store.prefetch(self.absent(ids))
-
     def start_fetch(self, ids: Tensor) -> Callable[[], Tensor]:
         slab = self._slab()
         assert slab is not None

@@ -12,7 +12,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from kernelgen.genscript.operators.virtual import DEMAND, OUTLOOK, PLENTY, Home, Purpose
+from kernelgen.genscript.operators.virtual import DEMAND, OUTLOOK, PLENTY, Home
 from kernelgen.runtime.devices import synchronize
 from kernelgen.runtime.memory import drain, total_memory
 from kernelgen.virtual.slabs import Slabs
@@ -78,13 +78,11 @@ class Room:
         self.outlook.room = PLENTY if all(slab.home is Home.DENSE for slab in slabs) else room
         self.outlook.horizon = self.sent + self.outlook.room
 
-    def make_for_moves(self, purpose: Purpose) -> None:
-        """For those that have just been listed. A prefetch pins no more than fit."""
+    def make_for_moves(self, must_all_fit: bool) -> None:
+        """For those that have just been listed."""
         demands = dict(zip(DEMAND.fields, self._slabs.demands.T.tolist(), strict=True))
         together = map(sum, zip(demands["moves"], demands["pinned"], strict=True))
-        self._slabs.make_room(
-            demands["moves"], [each * (purpose != Purpose.PREFETCH) for each in together]
-        )
+        self._slabs.make_room(demands["moves"], [count * must_all_fit for count in together])
 
 
 def unprepared_graph() -> RuntimeError:

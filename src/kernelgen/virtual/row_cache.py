@@ -61,6 +61,7 @@ class RowCache:
         self.saving = Saving(self.tables, self.turns, partial(RowCache.make_ready, proxy(self)))
         self._feature_tables: Tensor | None = None  # on the cache's device
         self._last_starts: tuple[tuple[int, ...], Tensor] | None = None
+        self._trained: dict[frozenset[int], dict[int, CachedRows]] = {}  # the cached among each set
         self._device: torch.device | None = None
 
     @exclusive
@@ -211,13 +212,14 @@ class RowCache:
             self.exclusively(self.turns.owed.finish)
 
     @exclusive
-    def sweep(self, trained: Collection[int], fault: Tensor) -> None:
+    def sweep(self, trained: frozenset[int], fault: Tensor) -> None:
         assert self.saving.state is not None
         if is_capturing(self._store.device):
             raise RuntimeError("a CUDA graph cannot hold the sweep of a host table's optimizer")
         self.make_ready()
-        tables = {index: rows for index, rows in self.tables.items() if index in trained}
-        sweep_where_due(self.saving.state, tables, fault)
+        if trained not in self._trained:
+            self._trained[trained] = {at: rows for at, rows in self.tables.items() if at in trained}
+        sweep_where_due(self.saving.state, self._trained[trained], fault)
 
     @property
     def screens(self) -> bool:

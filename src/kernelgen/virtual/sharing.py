@@ -12,7 +12,8 @@ from kernelgen.tables.table import MAX_SLOTS
 from kernelgen.virtual.member import Member
 
 # Each table that shares a slab has a key for every slot of it, and a module's keys have 32 bits.
-_MOST_SHARERS = 64
+# So tables that give no limit, and may grow large, share in groups of this many.
+_SHARERS_BY_DEFAULT = 64
 
 # The tables of a slab, and the most slots that it may have.
 Group = tuple[tuple[int, ...], int]
@@ -29,9 +30,9 @@ def share_slabs(
     unfilled: dict[Hashable, tuple[list[int], int]] = {}  # with the rows that were asked of each
     for table, member in members.items():
         kind = (member.layout, member.home) if member.limit is not None else table
-        asked = (member.limit or 0) * member.is_limit_given
+        asked = (member.limit or 0) if member.is_limit_given else share // _SHARERS_BY_DEFAULT
         group, rows = unfilled.get(kind, ([], 0))
-        if not group or len(group) == _MOST_SHARERS or rows + asked > share:
+        if not group or rows + asked > share:
             group, rows = [], 0
             groups.append(group)
         group.append(table)

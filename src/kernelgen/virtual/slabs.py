@@ -186,7 +186,13 @@ class Slabs:
             PLENTY if slab.is_growing or slab.capacity == slab.all_rows else slab.capacity
             for slab in self.all
         )
-        self.widest = max(column[1] for column in columns)
+        sizes = [[f.length * f.dtype.itemsize for f in slab.layout.fields] for slab in self.all]
+        self.widest = max(map(max, sizes))
+        padded = max(sum(size + -size % 16 for size in own) for own in sizes)
+        self.stash_bytes = padded + -padded % 64  # an arena's record fits too
+        self.crosses_link = any(
+            s.home in (Home.DENSE, Home.ARENA) and not s.is_growing for s in self.all
+        )
         self.records = records | {
             "demands": self.demands,
             "tallies": self.tallies,

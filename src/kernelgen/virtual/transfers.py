@@ -6,16 +6,12 @@ import torch
 from torch import Tensor
 
 from kernelgen.genscript.operators.virtual import MOVE
+from kernelgen.runtime.memory import allocate
 from kernelgen.stores.base import Store
 from kernelgen.stores.records import exists
 
 HEADER_WORDS = 2  # of a departure: its id, and 1 + its table
 _SOURCE = MOVE.fields.index("source")
-
-
-def read_ahead(stores: Mapping[int, Store], moves: Tensor) -> None:
-    for store, ids, _ in _by_table(stores, *moves[:, :2].cpu().T):
-        store.prefetch(ids)
 
 
 def read_arrivals(stores: Mapping[int, Store], moves: Tensor) -> list[Tensor]:
@@ -37,15 +33,19 @@ def read_arrivals(stores: Mapping[int, Store], moves: Tensor) -> list[Tensor]:
 
 def new_departures(stores: Mapping[int, Store], count: int, device: torch.device) -> Tensor:
     words = max(store.layout.words for store in stores.values())
-    return torch.zeros(count, HEADER_WORDS + words, dtype=torch.int64, device=device)
+    departures = allocate((count, HEADER_WORDS + words), torch.int64, device)
+    return departures.zero_()  # a record's padding too
 
 
 def write_departures(stores: Mapping[int, Store], departures: Tensor) -> None:
     """It only queues them, so it cannot fail, and it may be repeated."""
-    departures = departures.cpu()
-    for store, ids, places in _by_table(stores, departures[:, 0], departures[:, 1] - 1):
+    ids, owners = departures[:, :HEADER_WORDS].cpu().T
+    for store, own, places in _by_table(stores, ids, owners - 1):
         records = departures[:, HEADER_WORDS : HEADER_WORDS + store.layout.words]
-        store.put(ids, records.index_select(0, places))
+        records = records.index_select(0, places.to(records.device))
+        if not records.is_cpu:  # pinned memory is reused, and fresh pages are slow
+            records = torch.empty_like(records, device="cpu", pin_memory=True).copy_(records)
+        store.put(own, records)
 
 
 def _by_table(

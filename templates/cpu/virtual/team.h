@@ -18,23 +18,18 @@ KERNELGEN_INLINE void share_columns(int width, Team, const Body& body) {
   for (int column = 0; column < width; ++column) body(column);
 }
 
-// The library's call costs more than a history or a row's one state takes to copy.
-KERNELGEN_INLINE void copy_bytes(char* target, const char* source, int64_t bytes) {
-  if (bytes == 4) {
-    memcpy(target, source, 4);
-  } else if (bytes == 16) {
-    memcpy(target, source, 16);
-  } else {
-    memcpy(target, source, bytes);
-  }
+template <class T>
+KERNELGEN_INLINE const T& read_whole(const T& value) {
+  return value;
 }
 
-// Copies `resident` to any `target`, and then fills it from any `source`, or clears it.
-KERNELGEN_INLINE void exchange(char* resident, char* target, const char* source, bool clears,
-                               int64_t bytes, Team) {
-  if (target) copy_bytes(target, resident, bytes);
-  if (source) copy_bytes(resident, source, bytes);
-  if (clears) memset(resident, 0, bytes);
+// With no source, it writes zeros.
+KERNELGEN_INLINE void copy_bytes(char* target, const char* source, int64_t bytes, Team) {
+  const auto copy = [&](size_t size) {
+    source ? memcpy(target, source, size) : memset(target, 0, size);
+  };
+  // The library's call costs more than a history or a row's one state takes to copy.
+  bytes == 4 ? copy(4) : bytes == 16 ? copy(16) : copy(bytes);
 }
 
 // If it `wants` one, adds `step` to the word and returns what that held.

@@ -1,6 +1,6 @@
 // How threads share the cache's work on a GPU. The functions that count take a whole wave.
 #pragma once
-#include "simt/platform.h"
+#include "simt/pack.h"
 
 namespace kernelgen {
 
@@ -16,25 +16,39 @@ KERNELGEN_INLINE void share_columns(int width, Team team, const Body& body) {
   for (int column = team.own; column < width; column += team.size) body(column);
 }
 
+// In as few loads as there can be. Left alone, the compiler loads each field when it is needed.
+template <class T>
+KERNELGEN_INLINE T read_whole(const T& value) {
+  using Word = WordOf<sizeof(T)>;
+  return bit_cast<T>(read_pack<sizeof(T) / sizeof(Word)>(reinterpret_cast<const Word*>(&value)));
+}
+
+// A lane has this many loads in flight, so that a few processors can keep the link busy.
+constexpr int kWordsPerLane = 4;
+
 template <class Word>
-KERNELGEN_INLINE void exchange_words(Word* resident, Word* target, const Word* source, bool clears,
-                                     int count, Team team) {
-  for (int at = team.own; at < count; at += team.size) {
-    const Word entering = source ? source[at] : Word{};  // first, since it crosses the link
-    if (target) target[at] = resident[at];
-    if (source || clears) resident[at] = entering;
+KERNELGEN_INLINE void copy_words(Word* target, const Word* source, int count, Team team) {
+  for (int first = team.own; first < count; first += kWordsPerLane * team.size) {
+    Word words[kWordsPerLane];
+#pragma unroll
+    for (int turn = 0, at = first; turn < kWordsPerLane; ++turn, at += team.size) {
+      words[turn] = source && at < count ? source[at] : Word{};
+    }
+#pragma unroll
+    for (int turn = 0, at = first; turn < kWordsPerLane; ++turn, at += team.size) {
+      if (at < count) target[at] = words[turn];
+    }
   }
 }
 
-// Copies `resident` to any `target`, and then fills it from any `source`, or clears it.
-KERNELGEN_INLINE void exchange(char* resident, char* target, const char* source, bool clears,
-                               int64_t bytes, Team team) {
+// With no source, it writes zeros.
+KERNELGEN_INLINE void copy_bytes(char* target, const char* source, int64_t bytes, Team team) {
   const auto by = [&](auto word) {
     using Word = decltype(word);
-    exchange_words(reinterpret_cast<Word*>(resident), reinterpret_cast<Word*>(target),
-                   reinterpret_cast<const Word*>(source), clears, bytes / sizeof(Word), team);
+    copy_words(reinterpret_cast<Word*>(target), reinterpret_cast<const Word*>(source),
+               bytes / sizeof(Word), team);
   };
-  const uintptr_t bits = uintptr_t(resident) | uintptr_t(target) | uintptr_t(source) | bytes;
+  const uintptr_t bits = uintptr_t(target) | uintptr_t(source) | bytes;
   if (bits % 16 == 0) {
     by(uint4{});
   } else if (bits % 4 == 0) {
