@@ -20,7 +20,7 @@ NO_SLOT = -(2**63) + 1  # replaces padding: it is every slab's padding id
 PLENTY = 2**60  # stands for a limit or a room that has no end
 MAX_TABLES = 2**16 - 1
 BUCKET_WORDS, IDS_PER_BUCKET = 8, 4
-MOST_SIGHTINGS = 255
+MOST_SIGHTINGS, MOST_SKETCH_BYTES = 255, 2**30
 
 
 class Home(IntEnum):

@@ -14,7 +14,8 @@ KERNELGEN_INLINE float draw_one(uint64_t row_seed, int64_t column, float center,
   const int bell = int(uint32_t(pairs) + uint32_t(pairs >> 32)) - 2 * 0xffff;
   const int flat = int(bits >> 40 | 1) - (1 << 23);
   constexpr float kInverseDeviation = 1.7320508f / 0x10000;
-  return fmaf(uniform ? flat * 0x1p-23f : bell * kInverseDeviation, scale, center);
+  const int chosen = (flat & -int(uniform)) | (bell & (uniform - 1));  // so that loops vectorise
+  return fmaf(chosen * (uniform ? 0x1p-23f : kInverseDeviation), scale, center);
 }
 
 }  // namespace kernelgen

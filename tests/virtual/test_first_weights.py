@@ -39,7 +39,7 @@ def test_first_weights_of_consecutive_ids_are_standard_and_unrelated(hardware):
 
 
 def test_a_large_host_table_is_normal_and_follows_the_seed(hardware, monkeypatch):
-    monkeypatch.setattr("kernelgen.virtual.normal._LARGE", 1000)
+    monkeypatch.setattr("kernelgen.virtual.normal._PIECE", 1024)
 
     def weights(seed):
         torch.manual_seed(seed)

@@ -78,7 +78,7 @@ def test_a_state_dict_with_a_bad_sketch_changes_nothing(spoil):
     ids=["garbage", "empty", "odd", "cut", "huge"],
 )
 def test_a_snapshot_with_a_bad_sketch_changes_nothing(tmp_path, monkeypatch, data, message):
-    monkeypatch.setattr(sightings, "MOST_BYTES", 4096)
+    monkeypatch.setattr(sightings, "MOST_SKETCH_BYTES", 4096)
     good, bad = tmp_path / "good.zip", tmp_path / "bad.zip"
     trained(TABLES, range(9))[0].snapshot(good)
     with zipfile.ZipFile(good) as source, zipfile.ZipFile(bad, "w") as target:

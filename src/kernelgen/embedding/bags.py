@@ -118,7 +118,7 @@ class EmbeddingBags(StoringModule):
         """Draw the weights from N(0, 1), as `nn.EmbeddingBag` does."""
         for table, weights in zip(self.tables, self.weights, strict=True):
             if isinstance(table, HostTable):
-                fill_normal(weights, self.device)
+                fill_normal(weights)
             elif weights.numel():  # a virtual table keeps its rows and its first weights
                 weights.normal_()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from kernelgen.genscript.operators.virtual import MOST_SIGHTINGS
+from kernelgen.genscript.operators.virtual import MOST_SIGHTINGS, MOST_SKETCH_BYTES
 from kernelgen.runtime.checks import choice, integer
 from kernelgen.tables.eviction import Eviction
 from kernelgen.tables.table import FIRST_ID, LAST_ID, MAX_SLOTS, Table, check_optional_integer
@@ -111,7 +111,9 @@ class VirtualTable:
     def _check_admission(self) -> None:
         checked = {
             "admit_after": integer("admit_after", self.admit_after, 1, MOST_SIGHTINGS),
-            "admission_bytes": integer("admission_bytes", self.admission_bytes, 64, 2**30),
+            "admission_bytes": integer(
+                "admission_bytes", self.admission_bytes, 64, MOST_SKETCH_BYTES
+            ),
             "unknown_ids": choice("unknown_ids", self.unknown_ids, ("first", "zeros")),
         }
         vars(self).update(checked)

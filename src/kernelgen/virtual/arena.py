@@ -42,16 +42,21 @@ class Arena:
     def bytes(self) -> int:
         return self.directory.bytes + self.directory.capacity * self._stride * WORD
 
+    @property
+    def room(self) -> int:
+        return self.directory.capacity - len(self.directory)
+
+    @property
+    def spare(self) -> int:
+        """What it grows by, besides what is needed. Only a page that is pinned costs at once."""
+        return self.directory.capacity // (4 if self._device.type == "cuda" else 1)
+
     def reserve(self, count: int) -> None:
-        """Make room for `count` more rows."""
+        """Grow, with room for `count` more rows and some to spare."""
         needed, capacity = len(self.directory) + count, self.directory.capacity
-        if needed <= capacity:
-            return
         if needed > MAX_SLOTS:
             raise too_many_rows(needed, MAX_SLOTS)
-        # A page costs nothing until it is touched, unless it is pinned.
-        spare = capacity // 4 if self._device.type == "cuda" else capacity
-        self._grow(min(needed + spare, MAX_SLOTS), self.directory)
+        self._grow(min(max(needed, capacity) + self.spare, MAX_SLOTS), self.directory)
 
     def converted(self, layout: RecordLayout) -> "Arena":
         """A copy for another optimizer, whose states are zeros."""

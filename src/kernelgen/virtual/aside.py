@@ -12,11 +12,12 @@ class Aside:
         self._device, self._is_asynchronous = device, is_asynchronous
         self._stream: torch.cuda.Stream | None = None
         self._thread: Thread | None = None
+        self._work: object = None  # it has tensors that the other stream may still be using
         self.is_busy = False
 
     def start(self, work: Callable[[], None], needs_thread: bool) -> None:
         """`work` must leave no trace if it fails. Its error is dropped: the lookup will meet it."""
-        self.is_busy = True
+        self._work, self.is_busy = work, True
         if self._device.type == "cuda":
             # It goes first, since it needs few processors and much time.
             self._stream = self._stream or torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
@@ -35,7 +36,7 @@ class Aside:
             self._thread.join()
         if self._stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
-        self.is_busy = False
+        self._work, self.is_busy = None, False
 
     def _run(self, work: Callable[[], None], dropped: type[BaseException]) -> None:
         with (

@@ -69,6 +69,7 @@ class Cache:
         self._scratch: dict[str, Tensor] = {}
         self._most_ids = self._calls = self._turns = self._recent_ids = 0
         self.stamp = self._oldest_held = next(_stamps)
+        self._was_short = True  # of room, at the last prefetch
         self._prefetched = 0  # the stamp of the last turn that had a prefetch
 
     def holds(self, stamp: int) -> bool:
@@ -142,22 +143,25 @@ class Cache:
 
     def prefetch(self, batch: Ids) -> None:
         """Start bringing in the rows that the batch lacks. Those of the last turn stay in place."""
-        count, purpose, slabs = batch.indices.numel(), Purpose.PREFETCH, self.slabs
+        count, slabs = batch.indices.numel(), self.slabs
         waits = self._must_wait(count, 0)
-        self._find(*batch[:4], None, 0, batch.bags, purpose, False, False, False, waits)
-        if waits and self._room.wait().is_short:
+        # Nothing that a graph or a mirror does would wait for another stream.
+        is_aside = not (slabs.was_captured or slabs.is_mirrored)
+        admit = partial(self._carry_out, Purpose.PREFETCH, None, count, is_aside=is_aside)
+        if waits and is_aside and not self._was_short:
+            own = batch._replace(indices=batch.indices.clone(), offsets=batch.offsets.clone())
+            admit = partial(self._find_and_admit, own, admit)
+        elif self._find_ahead(batch, waits):
             # A slab grows to hold the next batch beside the last, but not for those after it.
-            self._make_room(
-                self._room.make_for_moves, self._prefetched != self.stamp and not slabs.was_captured
-            )
+            must_fit = self._prefetched != self.stamp and not slabs.was_captured
+            self._make_room(self._room.make_for_moves, must_fit)
         self._oldest_held, self._prefetched = max(self._oldest_held, self.stamp), self.stamp
         self._room.sent += count
         self._calls += 1
-        if slabs.was_captured or slabs.is_mirrored or is_capturing(self.device):
-            self._carry_out(purpose, None, count)  # nothing would wait for another stream
+        if is_aside:
+            self._aside.start(admit, needs_thread=waits)
         else:
-            admit = partial(self._carry_out, purpose, None, count, is_aside=True)
-            self._aside.start(admit, needs_thread=bool(self._stores))
+            admit()
 
     def trim(self, waits_for_stores: bool = True) -> None:
         """Come back within the limits, and give up memory that only a larger batch needed."""
@@ -184,6 +188,18 @@ class Cache:
         self._evict(torch.tensor(limits, device=self.device), slab.capacity, Purpose.EMPTY, True)
         synchronize(self.device)
         slab.emptied_at = self._calls
+
+    def _find_ahead(self, batch: Ids, waits: bool) -> bool:
+        """Returns whether a slab is short of room."""
+        self._find(*batch[:4], None, 0, batch.bags, Purpose.PREFETCH, False, False, False, waits)
+        self._was_short = waits and bool(self._room.wait().is_short)
+        return self._was_short
+
+    def _find_and_admit(self, batch: Ids, admit: Callable[[], None]) -> None:
+        """Only the caller's thread may move a slab, so the next prefetch makes any room."""
+        with on_one_thread():
+            if not self._find_ahead(batch, True):
+                admit()
 
     def _must_wait(self, entering: int, together: int) -> bool:
         """Whether the host must see a call's misses before it can be sure of room for them."""

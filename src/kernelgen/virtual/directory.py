@@ -21,12 +21,14 @@ class Directory:
         earlier: "Directory | None" = None,
     ) -> None:
         self.capacity, self._kernels, self._device = capacity, kernels, device
-        self.tenants = allocate((capacity, 2), torch.int64, device).zero_()
+        buckets = capacity // IDS_PER_BUCKET + 1
+        # One block, since the host gives huge pages only to large ones.
+        sizes = [buckets * BUCKET_WORDS, 2 * capacity, capacity // 2 + 1]
+        self._block = allocate((sum(sizes),), torch.int64, device).zero_()
+        self._buckets, tenants, stack = torch.split(self._block, sizes)
+        self.tenants, self._vacant = tenants.view(capacity, 2), stack.view(torch.int32)
         if earlier is not None:
             self.tenants[: earlier.capacity] = earlier.tenants[:capacity]
-        buckets = capacity // IDS_PER_BUCKET + 1
-        self._buckets = allocate((buckets, BUCKET_WORDS), torch.int64, device).zero_()
-        self._vacant = allocate((capacity,), torch.int32, device)
         vacant = where(self._owners == 0)
         self._vacant[: len(vacant)] = vacant.flip(0)  # so that the lowest slots are used first
         self._vacancies = torch.tensor([len(vacant)], device=device)
@@ -65,7 +67,7 @@ class Directory:
 
     @property
     def bytes(self) -> int:
-        return self.tenants.nbytes + self._buckets.nbytes + self._vacant.nbytes
+        return self._block.nbytes
 
     def owned_by(self, table: int) -> Tensor:
         return self._owners == table + 1

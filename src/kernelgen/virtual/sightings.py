@@ -5,9 +5,8 @@ import zlib
 import torch
 from torch import Tensor
 
+from kernelgen.genscript.operators.virtual import MOST_SKETCH_BYTES
 from kernelgen.stores.records import WORD
-
-MOST_BYTES = 2**30  # that `admission_bytes` allows
 
 
 def compress(counts: bytes) -> bytes:
@@ -20,7 +19,7 @@ def decompress(data: bytes) -> bytes:
         return b""
     stream = zlib.decompressobj()
     try:
-        counts = stream.decompress(data, MOST_BYTES + 1)
+        counts = stream.decompress(data, MOST_SKETCH_BYTES + 1)
     except zlib.error as error:
         raise ValueError(f"the sightings do not decompress ({error})") from error
     _check_size(len(counts))
@@ -50,7 +49,7 @@ def check_tensor(counters: object) -> None:
 
 def _check_size(size: int) -> None:
     """The kernels count in whole words."""
-    if size > MOST_BYTES:
-        raise ValueError(f"the sightings have more than {MOST_BYTES:,} bytes")
+    if size > MOST_SKETCH_BYTES:
+        raise ValueError(f"the sightings have more than {MOST_SKETCH_BYTES:,} bytes")
     if not size or size % WORD:
         raise ValueError(f"the sightings have {size:,} bytes, not a positive multiple of {WORD}")

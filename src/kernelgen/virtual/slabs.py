@@ -113,11 +113,14 @@ class Slabs:
 
     def reserve_homes(self, leaving: Sequence[int]) -> None:
         """For so many rows of each slab."""
-        for slab, count in zip(self.all, leaving, strict=True):
-            directory = slab.arena.directory
-            if slab.home is Home.ARENA and len(directory) + count > directory.capacity:
-                self.records = {}
-                slab.arena.reserve(count)
+        arenas = [
+            (s.arena, n) for s, n in zip(self.all, leaving, strict=True) if s.home is Home.ARENA
+        ]
+        if any(count > arena.room for arena, count in arenas):
+            self.records = {}
+            for arena, count in arenas:  # those that would soon grow do it now
+                if count > 0 and count + arena.spare // 2 > arena.room:
+                    arena.reserve(count)
         if not self.records:
             self._describe()
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from kernelgen.genscript.operators.virtual import MOST_SKETCH_BYTES
 from kernelgen.stores.folder import sync
 from kernelgen.stores.manifest import Manifest, StoreError, StoreFull
 from kernelgen.stores.records import UPDATED_AT, WORD, Field, RecordLayout, exists
@@ -136,7 +137,7 @@ class _Snapshot:
         manifest = Manifest.decode(self._read(f"{folder}/manifest.json"), self._path)
         _check_values(manifest)
         if manifest.sightings_checksum:
-            data = self._read(f"{folder}/sightings", sightings.MOST_BYTES)
+            data = self._read(f"{folder}/sightings", MOST_SKETCH_BYTES)
             manifest = manifest.with_sightings(data, self._path)
             sightings.decompress(data)
         count, last, newest = 0, FIRST_ID - 1, FIRST_ID

@@ -15,6 +15,7 @@ from kernelgen.tables.first_weights import FirstWeights
 from kernelgen.virtual.arena import ArenaRows
 from kernelgen.virtual.cache import Cache, Ids
 from kernelgen.virtual.member import Member
+from kernelgen.virtual.sightings import from_tensor, to_tensor
 from kernelgen.virtual.slab import Slab
 
 
@@ -151,14 +152,11 @@ class TableCache(Store):
     @property
     def sightings(self) -> bytes:
         """The counters by which ids are admitted, if there are any."""
-        if (counters := self.member.sightings) is None:
-            return b""
-        data = bytearray(len(counters))
-        torch.frombuffer(data, dtype=torch.uint8).copy_(counters)
-        return bytes(data)
+        counters = self.member.sightings
+        return b"" if counters is None else from_tensor(counters)
 
     def set_sightings(self, counts: bytes) -> None:
-        self.member.sightings = torch.frombuffer(bytearray(counts), dtype=torch.uint8).clone()
+        self.member.sightings = to_tensor(counts)
         if (cache := self.current_cache()) is not None:
             cache.slabs.gates = None
 

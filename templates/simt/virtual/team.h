@@ -1,6 +1,7 @@
 // How threads share the cache's work on a GPU. The functions that count take a whole wave.
 #pragma once
 #include "simt/pack.h"
+#include "common/virtual/bucket.h"
 
 namespace kernelgen {
 
@@ -11,9 +12,23 @@ struct Team {
 
 KERNELGEN_INLINE void meet(Team group) { group_sync(group.size); }
 
-template <class Body>
-KERNELGEN_INLINE void share_columns(int width, Team team, const Body& body) {
-  for (int column = team.own; column < width; column += team.size) body(column);
+template <class T, class Value>
+KERNELGEN_INLINE void fill_row(T* row, int width, Team team, const Value& value) {
+  for (int at = team.own; at < width; at += team.size) row[at] = from_float<T>(value(at));
+}
+
+// A bit for each cell that has this tag.
+KERNELGEN_INLINE uint32_t cells_tagged(const Bucket& bucket, uint32_t tag) {
+  uint32_t found = 0;
+  for (int at = 0; at < kBucketCells; ++at) found |= (uint64_t(bucket.cells[at]) >> 32 == tag) << at;
+  return found;
+}
+
+// The slot of a cell that has this tag, or -1. It indexes nothing, so the bucket stays in registers.
+KERNELGEN_INLINE int guess_slot(const Bucket& bucket, uint32_t tag) {
+  int slot = -1;
+  for (const int64_t cell : bucket.cells) slot = uint64_t(cell) >> 32 == tag ? int(cell) : slot;
+  return slot;
 }
 
 // In as few loads as there can be. Left alone, the compiler loads each field when it is needed.
