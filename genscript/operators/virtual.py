@@ -257,6 +257,7 @@ class Caching(Variant):
                 _records(GATE, "gates", "table_count", Access.MUTATE),
                 *(_TRAINED, _ENTRIES),
                 Tensor("screened", INT64, ("id_count",), Access.OUTPUT),
+                Scalar("counts", BOOL, doc="not when a step that failed is tried again"),
                 FAULT_ARGUMENT,
             ),
         )

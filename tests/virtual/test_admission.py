@@ -1,16 +1,20 @@
 """Rare ids get no row, and an id with no row can read as zeros."""
 
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from kernelgen import EmbeddingBags, Table, VirtualTable, optim
+from kernelgen.embedding.batch import Batch
 from tests.virtual.rig import (
     IDS,
     assert_same,
+    batch_for,
     contents,
     expected_after,
+    gradient_for,
     ranks_for,
     spread_ids,
     train,
@@ -74,6 +78,20 @@ def test_every_tier_admits_alike_and_resumes_with_its_sightings(hardware, places
     bags, _ = trained([table], range(15, 30), hardware)
     assert_same(contents(bags), expected_after(range(30), device=hardware, **OPTIONS))
     bags.close()
+
+
+def test_a_step_that_is_tried_again_counts_no_sighting_twice(hardware, monkeypatch):
+    options = OPTIONS | {"unknown_ids": "zeros"}
+    bags, optimizer = trained([VirtualTable(8, "t", **options)], device=hardware)
+    for step in range(30):
+        output = bags(*batch_for(bags, step))
+        output.backward(gradient_for(output, step))
+        with monkeypatch.context() as patch, pytest.raises(MemoryError):
+            patch.setattr(Batch, "sorted_entries", Mock(side_effect=MemoryError))
+            optimizer.step()
+        assert_same(bags(*batch_for(bags, step)), output)
+        optimizer.step()
+    assert_same(contents(bags), expected_after(range(30), device=hardware, **options))
 
 
 def test_a_snapshot_holds_the_sightings(hardware, tmp_path):

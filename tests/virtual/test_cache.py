@@ -114,6 +114,15 @@ def test_updates_in_backward_take_any_number_of_lookups(hardware, location):
     torch.testing.assert_close(moved[:, 0].cpu(), torch.tensor([2.0, 2, 2, 0]))
 
 
+def test_the_directory_of_a_very_large_table_can_lie_on_the_host(hardware, monkeypatch):
+    monkeypatch.setattr("kernelgen.virtual.arena._MEMORY_SHARE", 2**62)
+    twins = Twins([VirtualTable(8, cache_rows=5)] * 2, hardware)
+    twins.run(range(10))
+    twins.run(range(10, 15), bags=300)
+    assert twins.cached.virtual_table(0).erase(IDS) > 300
+    assert len(twins.cached.virtual_table(1).export().ids) > 300
+
+
 def test_memory_that_only_one_large_batch_needed_is_given_back(hardware):
     bags, optimizer = trained([VirtualTable(8, "t", cache_rows=32)], device=hardware)
     with torch.no_grad():

@@ -49,6 +49,7 @@ class Recorder:
         self.on_gradient: Callable[[Batch | None], None] | None = None
         self.on_discard: Callable[[], None] = lambda: None
         self._dropped = 0
+        self.rounds = 0  # the times that gradients have been stepped or dropped
         self._only: frozenset[int] | None = None
         self._offered: dict[int, list[Batch]] = {}
         # Through autograd, each table's gradient would cost 11 µs. So a lookup's node hangs on
@@ -176,7 +177,11 @@ class Recorder:
 
     def clear(self) -> None:
         """After a step."""
-        self.batches, self.seen, self.is_hidden = [], {}, False
+        self.batches, self.seen, self.is_hidden, self.rounds = [], {}, False, self.rounds + 1
+
+    def forget(self, batch: Batch) -> None:
+        """After a step of that batch alone."""
+        self.batches, self.rounds = [b for b in self.batches if b is not batch], self.rounds + 1
 
     def discard(self) -> None:
         """Drop every gradient, without a step."""

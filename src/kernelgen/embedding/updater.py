@@ -56,6 +56,7 @@ class Updater:
         self.use_scaler(None)
         self.groups: list[ParamGroup] = []
         self.steps_begun = 0
+        self._counted: list[object] = []  # so that a step that is tried again counts no id twice
         self.refresh: Callable[[], Callable[[], None] | None] = lambda: None  # its engine's, weakly
         self._queued: Callable[[], object] = lambda: None  # the update that a running pass holds
         if in_backward:
@@ -107,7 +108,7 @@ class Updater:
         recorder = self.recorder
         while self.in_backward and len(recorder.batches) > 1 and not recorder.seen:
             first = recorder.batches[0]  # each forward pass is a step of its own
-            self._run(self._parts([first], factor), partial(_forget, recorder.batches, first))
+            self._run(self._parts([first], factor), partial(recorder.forget, first))
         if recorder.batches or recorder.seen:
             recorder.was_stepped = recorder.was_stepped or recorder.has_gradients
             self._run(self._parts(recorder.batches, factor), recorder.clear)
@@ -178,12 +179,18 @@ class Updater:
         """`_apply`, without the ids that have not been seen often enough to get a row."""
         assert self._cache is not None
         admitted = []
-        for batch, tables, factors in parts:
-            saved = batch.saved
-            entries = self._cache.screen(saved.entries, tables, saved.faults.tensor)
-            screened = replace(batch, saved=replace(saved, entries=entries), ordered=None)
-            admitted.append((screened, tables, factors))
-        return self._apply(admitted, forget_gradients)
+        try:
+            for batch, tables, factors in parts:
+                saved, step = batch.saved, (self.recorder.rounds, tables)
+                counts = step not in self._counted
+                entries = self._cache.screen(saved.entries, tables, saved.faults.tensor, counts)
+                self._counted = [*self._counted[-1:], step]  # a step has at most two parts
+                screened = replace(batch, saved=replace(saved, entries=entries), ordered=None)
+                admitted.append((screened, tables, factors))
+            return self._apply(admitted, forget_gradients)
+        except BaseException:
+            self._cache.drop_unborn()
+            raise
 
     def _apply(self, parts: list[_Part], forget_gradients: Callable[[], None]) -> bool:
         """One step. An exception leaves either none of it, or all of it with no gradient waiting.
@@ -300,11 +307,6 @@ class Updater:
                 recorder.was_stepped = True
                 return recorder.discard()
             self.step(loss_scale.double().reciprocal().to(device, torch.float32).reshape(()))
-
-
-def _forget(batches: list[Batch], batch: Batch) -> None:
-    if batch in batches:
-        batches.remove(batch)
 
 
 def _factors(gradients: dict[int, TableGradient], count: int) -> Tensor | None:

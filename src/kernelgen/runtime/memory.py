@@ -89,6 +89,11 @@ def drain(device: torch.device, process: int) -> bool:
     return os.getpid() == process
 
 
+def return_freed_memory() -> None:
+    """glibc keeps blocks of up to 32 MiB that were freed, such as those a slab has outgrown."""
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda spare: None)(0)
+
+
 class RecycledMemory:
     """Gives out zeros. On the host, where fresh pages are slow, it reuses those let go."""
 

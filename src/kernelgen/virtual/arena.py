@@ -7,21 +7,22 @@ import torch
 from torch import Tensor
 
 from kernelgen.runtime.devices import synchronize
-from kernelgen.runtime.memory import reach, zeros_in_own_pages
+from kernelgen.runtime.memory import reach, total_memory, zeros_in_own_pages
 from kernelgen.stores.base import Store
 from kernelgen.stores.records import WORD, RecordLayout
 from kernelgen.stores.tensors import distinct, pieces, where
 from kernelgen.tables.table import MAX_SLOTS
-from kernelgen.virtual.directory import Directory
+from kernelgen.virtual.directory import SLOT_BYTES, Directory
 
 _CHUNK_BYTES = 64 << 20
+_MEMORY_SHARE = 16  # a directory that would take more of the device's memory goes to the host too
 
 
 class Arena:
     """It grows by chunks, so that no record moves and no memory is pinned twice."""
 
     def __init__(self, layout: RecordLayout, kernels: ModuleType, device: torch.device) -> None:
-        self.layout, self._kernels, self._device = layout, kernels, device
+        self.layout, self._kernels, self.device = layout, kernels, device
         self.directory = Directory(0, kernels, device)
         unit = 8 if layout.words > 32 else 4  # a GPU writes whole cache lines, or halves, fastest
         self._stride = layout.words + -layout.words % unit
@@ -49,7 +50,7 @@ class Arena:
     @property
     def spare(self) -> int:
         """What it grows by, besides what is needed. Only a page that is pinned costs at once."""
-        return self.directory.capacity // (4 if self._device.type == "cuda" else 1)
+        return self.directory.capacity // (4 if self.device.type == "cuda" else 1)
 
     def reserve(self, count: int) -> None:
         """Grow, with room for `count` more rows and some to spare."""
@@ -60,9 +61,10 @@ class Arena:
 
     def converted(self, layout: RecordLayout) -> "Arena":
         """A copy for another optimizer, whose states are zeros."""
-        arena, kept = Arena(layout, self._kernels, self._device), RecordLayout(layout.weights).words
+        arena, kept = Arena(layout, self._kernels, self.device), RecordLayout(layout.weights).words
         if len(self.directory):
             arena._grow(self.directory.capacity, self.directory)
+            synchronize(self.device)
             for places in pieces(where(self.directory.occupied).cpu(), 1 << self._chunk_bits):
                 records = self.read(places)
                 for chunk, rows, chosen in arena._split(places):
@@ -71,7 +73,7 @@ class Arena:
 
     def read(self, places: Tensor) -> Tensor:
         """The records at these places, or a blank one for -1."""
-        synchronize(self._device)
+        synchronize(self.device)
         records = self.layout.blank(len(places))
         for chunk, rows, chosen in self._split(places):
             records[chosen] = chunk[rows]
@@ -88,7 +90,7 @@ class Arena:
             yield self._chunks[number], places[chosen] - (number << self._chunk_bits), chosen
 
     def _grow(self, capacity: int, earlier: Directory) -> None:
-        rows, device = 1 << self._chunk_bits, self._device
+        rows, device = 1 << self._chunk_bits, self.device
         chunks, addresses = list(self._chunks), self._addresses.tolist()
         while len(chunks) * rows < capacity:
             memory = zeros_in_own_pages((rows, self._stride), torch.int64)
@@ -96,7 +98,8 @@ class Arena:
                 memory.zero_()  # on all cores; pinning would touch each page on one
             chunks.append(memory[:, : self.layout.words])
             addresses.append(reach(memory, device))
-        directory = Directory(capacity, self._kernels, device, earlier)
+        on_host = capacity * SLOT_BYTES > total_memory(device) // _MEMORY_SHARE
+        directory = Directory(capacity, self._kernels, device, earlier, on_host)
         table = torch.tensor(addresses, device=device)
         self._chunks, self._addresses, self.directory = chunks, table, directory
 
@@ -118,6 +121,7 @@ class ArenaRows(Store):
         self._arena.directory.vacate(places[places >= 0])
 
     def ids(self, first: int, last: int) -> Iterator[Tensor]:
+        synchronize(self._arena.device)
         directory = self._arena.directory
         ids = directory.ids[directory.owned_by(self._table)]
         return iter(

@@ -6,12 +6,19 @@ import torch
 from torch import Tensor
 
 from kernelgen.genscript.operators.virtual import BUCKET_WORDS, DIRECTORY, IDS_PER_BUCKET
-from kernelgen.runtime.memory import allocate
+from kernelgen.runtime.devices import synchronize
+from kernelgen.runtime.memory import allocate, reach, zeros_in_own_pages
+from kernelgen.stores.records import WORD
 from kernelgen.stores.tensors import where
+
+SLOT_BYTES = 20 + WORD * BUCKET_WORDS // IDS_PER_BUCKET
 
 
 class Directory:
-    """It keeps its size. A larger one takes over the tenants of a smaller, in their slots."""
+    """It keeps its size. A larger one takes over the tenants of a smaller, in their slots.
+
+    One that is `on_host` lies in pinned memory. Wait for the device before looking at its tensors.
+    """
 
     def __init__(
         self,
@@ -19,25 +26,32 @@ class Directory:
         kernels: ModuleType,
         device: torch.device,
         earlier: "Directory | None" = None,
+        on_host: bool = False,
     ) -> None:
         self.capacity, self._kernels, self._device = capacity, kernels, device
-        buckets = capacity // IDS_PER_BUCKET + 1
+        bucket_count = capacity // IDS_PER_BUCKET + 1
         # One block, since the host gives huge pages only to large ones.
-        sizes = [buckets * BUCKET_WORDS, 2 * capacity, capacity // 2 + 1]
-        self._block = allocate((sum(sizes),), torch.int64, device).zero_()
-        self._buckets, tenants, stack = torch.split(self._block, sizes)
-        self.tenants, self._vacant = tenants.view(capacity, 2), stack.view(torch.int32)
+        sizes = [bucket_count * BUCKET_WORDS, 2 * capacity, capacity // 2 + 1]
+        if on_host:
+            synchronize(device)
+            self._block = zeros_in_own_pages((sum(sizes),), torch.int64)
+            buckets = reach(self._block, device)
+        else:
+            self._block = allocate((sum(sizes),), torch.int64, device).zero_()
+            buckets = self._block.data_ptr()
+        _, tenants, stack = torch.split(self._block, sizes)
+        self.tenants = tenants.view(capacity, 2)
         if earlier is not None:
             self.tenants[: earlier.capacity] = earlier.tenants[:capacity]
         vacant = where(self._owners == 0)
-        self._vacant[: len(vacant)] = vacant.flip(0)  # so that the lowest slots are used first
+        stack.view(torch.int32)[: len(vacant)] = vacant.flip(0)  # the lowest slots are used first
         self._vacancies = torch.tensor([len(vacant)], device=device)
         self.row = DIRECTORY.row(
-            tenants=self.tenants.data_ptr(),
+            tenants=buckets + WORD * sizes[0],
             capacity=capacity,
-            buckets=self._buckets.data_ptr(),
-            bucket_count=buckets,
-            vacant=self._vacant.data_ptr(),
+            buckets=buckets,
+            bucket_count=bucket_count,
+            vacant=buckets + WORD * (sizes[0] + sizes[1]),
             vacancies=self._vacancies.data_ptr(),
         )
         self._record = torch.tensor([self.row], device=device)

@@ -30,7 +30,7 @@ class Marking:
         self._by_clock: dict[frozenset[int], list[tuple[Clock, frozenset[int]]]] = {}
 
     def screen(
-        self, cache: Cache, entries: Tensor, trained: frozenset[int], fault: Tensor
+        self, cache: Cache, entries: Tensor, trained: frozenset[int], fault: Tensor, counts: bool
     ) -> Tensor:
         records, device = cache.slabs.records, cache.device
         screened: Tensor = cache.slabs.kernels.screen(
@@ -38,6 +38,7 @@ class Marking:
             self._gates_for(cache),
             self._mask(trained, device),
             entries.to(device),
+            counts,
             fault.to(device),
         )
         if cache.slabs.is_mirrored:

@@ -226,10 +226,17 @@ class RowCache:
         """Whether a step's entries must pass through `screen`."""
         return self._marking.screens
 
-    def screen(self, entries: Tensor, trained: frozenset[int], fault: Tensor) -> Tensor:
+    def screen(
+        self, entries: Tensor, trained: frozenset[int], fault: Tensor, counts: bool
+    ) -> Tensor:
         """Count the ids that have no row, and leave out those that are not admitted yet."""
         self.saving.note_step()
-        return self._marking.screen(self._cache(), entries, trained, fault)
+        return self._marking.screen(self._cache(), entries, trained, fault, counts)
+
+    def drop_unborn(self) -> None:
+        """After a step failed. `screen` may have drawn rows that must still read as zeros."""
+        for rows in self.virtual.values():
+            rows.cache.drop_unborn()
 
     def mark(self, entries: Tensor, trained: frozenset[int], fault: Tensor) -> object:
         """Note that the rows of these sorted entries have changed."""

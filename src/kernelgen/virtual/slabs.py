@@ -21,12 +21,15 @@ from kernelgen.genscript.operators.virtual import (
 )
 from kernelgen.runtime.devices import backend_for
 from kernelgen.runtime.loader import load_for
+from kernelgen.runtime.memory import return_freed_memory
 from kernelgen.stores.records import Columns
 from kernelgen.stores.tensors import where
 from kernelgen.tables.layout import Layout
 from kernelgen.virtual.member import Member
 from kernelgen.virtual.sharing import Group
 from kernelgen.virtual.slab import Slab
+
+_LARGE = 64 << 20
 
 
 class Loan(NamedTuple):
@@ -88,6 +91,8 @@ class Slabs:
             lent = self.loan.columns
         for slab, capacity, columns in zip(self.all, capacities, lent, strict=True):
             slab.move(capacity, columns, self.is_mirrored)
+        if self.device.type == "cpu" and sum(slab.bytes for slab in self.all) > _LARGE:
+            return_freed_memory()
         self._describe()
 
     def make_room(self, entering: Sequence[int], together: Sequence[int]) -> None:

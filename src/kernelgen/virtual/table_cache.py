@@ -145,8 +145,12 @@ class TableCache(Store):
             return
         self.member.first_weights = first_weights
         if (cache := self.current_cache()) is not None:
-            slab = cache.slabs.of[self.table]
             cache.slabs.redescribe(self.table)
+            self.drop_unborn()
+
+    def drop_unborn(self) -> None:
+        """Free the slots of the ids that have only been read."""
+        if (slab := self._slab()) is not None:
             self._vacate(slab, where(slab.directory.owned_by(self.table) & ~slab.existing))
 
     @property
