@@ -14,7 +14,7 @@ import click
 import torch
 from torch import Tensor
 
-from benchmarks.timing import default_device, describe, print_header, print_row, speedup
+from benchmarks.timing import default_device, describe, print_header, print_row, speedup, time_eager
 from benchmarks.workloads import draw_ids
 from kernelgen import EmbeddingBags, HostTable, Table, VirtualTable, optim
 from kernelgen.runtime.devices import synchronize
@@ -22,6 +22,8 @@ from kernelgen.tables.options import AnyTable
 
 EXPONENT = 1.05
 DENSE_WORK_SECONDS = 0.01
+
+Work = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,7 @@ class Run:
         self.offsets = torch.arange(shape.tables * shape.bags + 1, device=device) * shape.length
         self._gradient = torch.randn(shape.bags, shape.tables * shape.dim, device=device)
 
-    def step(
-        self, ids: Tensor, upcoming: Tensor | None = None, work: Callable[[], object] | None = None
-    ) -> None:
+    def step(self, ids: Tensor, upcoming: Tensor | None = None, work: Work | None = None) -> None:
         output = self.bags(ids, self.offsets)
         if upcoming is not None:
             self.bags.prefetch(upcoming, self.offsets)
@@ -97,7 +97,7 @@ class Run:
         self,
         batches: list[Tensor],
         prefetches: bool = False,
-        work: Callable[[], object] | None = None,
+        work: Work | None = None,
     ) -> list[float]:
         """Of each step in the second half, by when the caches are full."""
         times = []
@@ -110,42 +110,39 @@ class Run:
         return times[len(times) // 2 :]
 
 
-def dense_work(device: torch.device) -> Callable[[], object]:
-    """Matrix products on a GPU. On a CPU a sleep, as a model that leaves a core free would be."""
+def dense_works(device: torch.device) -> dict[str, Work]:
+    """Each takes 10 ms. On a CPU it is a sleep, as a model that leaves a core free would be."""
     if device.type == "cpu":
-        return lambda: time.sleep(DENSE_WORK_SECONDS)
-    left, right = torch.randn(2, 4096, 4096, dtype=torch.bfloat16, device=device)
+        return {"A sleep": partial(time.sleep, DENSE_WORK_SECONDS)}
+    matrix = torch.randn(4096, 4096, dtype=torch.bfloat16, device=device)
+    values = torch.randn(2**26, device=device)
+    kernels = {"Elementwise kernels": values.sin_, "Large matrix products": lambda: matrix @ matrix}
+    return {name: _repeated(kernel, device) for name, kernel in kernels.items()}
 
-    def multiply(count: int) -> float:
-        start = time.perf_counter()
+
+def _repeated(kernel: Work, device: torch.device) -> Work:
+    def repeat(count: int) -> None:
         for _ in range(count):
-            left @ right
-        synchronize(device)
-        return time.perf_counter() - start
+            kernel()
 
-    multiply(100)
-    count = round(100 * DENSE_WORK_SECONDS / multiply(100))
-    return lambda: [left @ right is None for _ in range(count)]
+    (microseconds,) = time_eager([lambda _: repeat(50)], device)
+    return partial(repeat, round(50e6 * DENSE_WORK_SECONDS / microseconds))
 
 
-def hidden_share(
-    make: Callable[[], Run], batches: list[Tensor], floor: float, work: Callable[[], object]
-) -> list[object]:
-    """The step without and with prefetch, and the part of the time above `floor` that it hides."""
-    times = []
-    for prefetches in (False, True):
-        run = make()
-        times.append(statistics.median(run.microseconds(batches, prefetches, work)))
-        run.bags.close(commit=False)
-    return [*times, f"{(times[0] - times[1]) / (times[0] - floor):.0%}"]
-
-
-def all_hits(
-    shape: Traffic, batches: list[Tensor], work: Callable[[], object], device: torch.device
-) -> float:
-    """A step beside the dense work, when nothing misses."""
-    run = Run(shape, KINDS["DRAM, growing"], device)
-    return statistics.median(run.microseconds(batches[:1] * 20, work=work))
+def print_hidden_shares(shape: Traffic, kinds: dict[str, Kind], device: torch.device) -> None:
+    """How much of the time that misses add to a step is gone when it prefetches."""
+    batches = shape.batches(device)
+    print_header("Kind", "Beside 10 ms of", "No misses, µs", "Misses", "With prefetch", "Hidden")
+    for title, work in dense_works(device).items():
+        hits = Run(shape, KINDS["DRAM, growing"], device).microseconds(batches[:1] * 30, work=work)
+        for name, kind in kinds.items():
+            times = []
+            for prefetches in (False, True):
+                run = Run(shape, kind, device)
+                times.append(statistics.median(run.microseconds(batches, prefetches, work)))
+                run.bags.close(commit=False)
+            (plain, ahead), floor = times, statistics.median(hits)
+            print_row(name, title, floor, plain, ahead, f"{(plain - ahead) / (plain - floor):.0%}")
 
 
 def steps(device: torch.device) -> None:
@@ -167,14 +164,7 @@ def steps(device: torch.device) -> None:
 
 
 def prefetch(device: torch.device) -> None:
-    shape, work = SHAPES[0].on(device), dense_work(device)
-    batches = shape.batches(device)
-    floor = all_hits(shape, batches, work, device)
-    print_header("Beside 10 ms of dense work, µs", "No misses", "Misses", "With prefetch", "Hidden")
-    for name, kind in list(KINDS.items())[2:]:
-        print_row(
-            name, floor, *hidden_share(partial(Run, shape, kind, device), batches, floor, work)
-        )
+    print_hidden_shares(SHAPES[0].on(device), dict(list(KINDS.items())[2:]), device)
 
 
 def creation(device: torch.device, rows: int = 2**25) -> None:

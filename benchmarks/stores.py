@@ -10,13 +10,13 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks.misses import Kind, Run, Traffic, all_hits, dense_work, hidden_share
+from benchmarks.misses import Kind, Run, Traffic, print_hidden_shares
 from benchmarks.timing import default_device, describe, print_header, print_row
 from kernelgen import VirtualTable
 
-LARGE = Traffic(tables=1, rows=1_000_000, bags=8192, steps=80)
+LARGE = Traffic(tables=1, rows=1_000_000, bags=8192, steps=60)
 # Its store has about 5 ms of work a step. Prefetch cannot hide more than the dense work lasts.
-SMALL = Traffic(tables=1, rows=100_000, bags=192, steps=160)
+SMALL = Traffic(tables=1, rows=100_000, bags=192, steps=100)
 
 
 def kinds(folder: Path, url: str | None) -> dict[str, Kind]:
@@ -58,16 +58,6 @@ def overhead(device: torch.device, tiers: dict[str, Kind]) -> None:
         run.bags.close(commit=False)
 
 
-def prefetch(device: torch.device, tiers: dict[str, Kind]) -> None:
-    batches, work = SMALL.batches(device), dense_work(device)
-    floor = all_hits(SMALL, batches, work, device)
-    print_header("Beside 10 ms of dense work, µs", "No misses", "Misses", "With prefetch", "Hidden")
-    for name, kind in tiers.items():
-        print_row(
-            name, floor, *hidden_share(partial(Run, SMALL, kind, device), batches, floor, work)
-        )
-
-
 @click.command(help=__doc__)
 @click.option("--device", type=torch.device, default=default_device)
 @click.option("--folder", help="On the disk to measure. By default a temporary one.")
@@ -75,9 +65,11 @@ def prefetch(device: torch.device, tiers: dict[str, Kind]) -> None:
 def main(device: torch.device, folder: str | None, url: str | None) -> None:
     print(describe(device))
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        for part in (overhead, prefetch):
-            print()
-            part(device, kinds(Path(scratch), url))
+        tiers = kinds(Path(scratch), url)
+        print()
+        overhead(device, tiers)
+        print()
+        print_hidden_shares(SMALL, tiers, device)
 
 
 if __name__ == "__main__":
