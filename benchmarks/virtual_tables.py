@@ -61,9 +61,10 @@ def stepper(bags: EmbeddingBags) -> Step:
 
 
 def every_row(tables: int, rows: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    for numbers in torch.arange(rows, device=device).split(
-        2**13 if device.type == "cpu" else 2**22
-    ):
+    """A batch at a time, so that the ids do not count as the table's memory."""
+    size = 2**13 if device.type == "cpu" else 2**22
+    for first in range(0, rows, size):
+        numbers = torch.arange(first, min(first + size, rows), device=device)
         yield numbers.repeat(tables), torch.arange(tables + 1, device=device) * len(numbers)
 
 

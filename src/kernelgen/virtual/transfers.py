@@ -41,8 +41,10 @@ def write_departures(stores: Mapping[int, Store], departures: Tensor) -> None:
     """It only queues them, so it cannot fail, and it may be repeated."""
     ids, owners = departures[:, :HEADER_WORDS].cpu().T
     for store, own, places in _by_table(stores, ids, owners - 1):
-        records = departures[:, HEADER_WORDS : HEADER_WORDS + store.layout.words]
-        records = records.index_select(0, places.to(records.device))
+        words, device = store.layout.words, departures.device
+        records = allocate((len(own), words), torch.int64, device)
+        leaving = departures[:, HEADER_WORDS : HEADER_WORDS + words]
+        torch.index_select(leaving, 0, places.to(device), out=records)
         if not records.is_cpu:  # pinned memory is reused, and fresh pages are slow
             records = torch.empty_like(records, device="cpu", pin_memory=True).copy_(records)
         store.put(own, records)
