@@ -52,6 +52,15 @@ def trainer(tmp_path):
     trainer.bags.close(commit=False)
 
 
+def test_an_id_with_no_row_is_served_as_an_initialiser_left_it(trainer, tmp_path):
+    with module(tmp_path, read_only=True) as source:
+        served = quantize(source, "fp32")
+        torch.nn.init.normal_(trainer.bags.get_parameter("weight.a"), std=0.02)
+        trainer.commit()
+        served.follow(source)
+    assert trainer.is_served_by(served) and trainer.is_served_by(quantize(trainer.bags, "fp32"))
+
+
 def test_it_follows_through_changes_or_else_a_copy(hardware, trainer, tmp_path):
     for _ in range(5):
         first = trainer.commit()

@@ -99,7 +99,7 @@ def quantize(
             return Part(section, table.rows, encoded(index), remappings.get(index))
         rows = bags.virtual_table(index)
         draws = (unknown_ids or table.unknown_ids) == "first"
-        first = sources.first_weights_of(rows)
+        first = rows.first_weights
         return sources.part_of(
             KeyedSection(rows=0, first_weights=first, draws=draws, **fields), rows
         )

@@ -26,10 +26,6 @@ class FirstWeights(NamedTuple):
     uniform: bool
 
     @classmethod
-    def of(cls, name: str, seed: int, init_range: tuple[float, float] | None) -> "FirstWeights":
-        return cls.drawn_from(name, seed, Distribution.of(init_range))
-
-    @classmethod
     def drawn_from(cls, name: str, seed: int, distribution: Distribution) -> "FirstWeights":
         digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
         return cls(int.from_bytes(digest[:8], "little", signed=True), *distribution)

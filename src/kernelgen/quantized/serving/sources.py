@@ -7,12 +7,7 @@ from kernelgen.quantized.serving.building import Part
 from kernelgen.quantized.serving.changes import records_of
 from kernelgen.quantized.serving.image import Image
 from kernelgen.quantized.serving.sections import KeyedSection
-from kernelgen.tables.first_weights import FirstWeights
 from kernelgen.virtual.rows.virtual import VirtualRows
-
-
-def first_weights_of(rows: VirtualRows) -> FirstWeights:
-    return FirstWeights.of(rows.name, rows.seed, rows.table.init_range)
 
 
 def commit_of(bags: EmbeddingBags) -> str | None:
@@ -30,8 +25,8 @@ def commit_of(bags: EmbeddingBags) -> str | None:
 
 
 def reseeded(section: KeyedSection, rows: VirtualRows) -> KeyedSection:
-    """A load can change a table's seed."""
-    return replace(section, first_weights=first_weights_of(rows))
+    """A load or an initialiser can change a table's first weights."""
+    return replace(section, first_weights=rows.first_weights)
 
 
 def part_of(section: KeyedSection, rows: VirtualRows) -> Part:
