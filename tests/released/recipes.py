@@ -1,6 +1,6 @@
 """The modules whose stored forms are kept, and how each is trained and looked at.
 
-A release's `write.py` runs these, and the tests run them again. So add recipes, and change none.
+`write.py` runs these in a release, and the tests run them again. So add recipes, and change none.
 Gradients are small multiples of 1/8, whose sums are exact in any order and on any instruction set.
 """
 

@@ -1,4 +1,4 @@
-"""Whatever 0.2.0 stored still opens, and goes on to the bits that 0.2.0 reached on a CPU."""
+"""Whatever a release stored still opens, and goes on to the bits that it reached on a CPU."""
 
 import shutil
 from pathlib import Path
@@ -12,10 +12,16 @@ from tests.released.recipes import AFTER_OPENING, RECIPES, adagrad, observe, sto
 from tests.virtual.rig import Server
 
 RELEASE = Path(__file__).parent / "0.2.0"
+STORES = RELEASE / "stores"
+MODULES = [RELEASE.with_name(version) / name for version in ("0.2.0", "0.3.0") for name in RECIPES]
+
+
+def in_each(folders):
+    return pytest.mark.parametrize("folder", folders, ids=lambda at: f"{at.parent.name}-{at.name}")
 
 
 def load(folder, name, weights_only=True):
-    return torch.load(RELEASE / folder / f"{name}.pt", weights_only=weights_only)
+    return torch.load(folder / f"{name}.pt", weights_only=weights_only)
 
 
 def assert_goes_on_as_released(folder, module, optimizer):
@@ -25,46 +31,46 @@ def assert_goes_on_as_released(folder, module, optimizer):
     assert_same_bits(observe(module, optimizer), expected["continued"])
 
 
-def resumed_optimizer(name, module):
-    optimizer = RECIPES[name].optimizer(module)
+def resumed_optimizer(folder, module):
+    optimizer = RECIPES[folder.name].optimizer(module)
     if optimizer is not None:
-        optimizer.load_state_dict(load(name, "state_dicts")["optimizer"])
+        optimizer.load_state_dict(load(folder, "state_dicts")["optimizer"])
     return optimizer
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_state_dicts(name):
-    module = RECIPES[name].module()
-    module.load_state_dict(load(name, "state_dicts")["module"])
-    assert_goes_on_as_released(name, module, resumed_optimizer(name, module))
+@in_each(MODULES)
+def test_state_dicts(folder):
+    module = RECIPES[folder.name].module()
+    module.load_state_dict(load(folder, "state_dicts")["module"])
+    assert_goes_on_as_released(folder, module, resumed_optimizer(folder, module))
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_module_keeps_the_keys_of_its_state_dict(name):
-    module, saved = RECIPES[name].module(), load(name, "state_dicts")["module"]
+@in_each(MODULES)
+def test_a_module_keeps_the_keys_of_its_state_dict(folder):
+    module, saved = RECIPES[folder.name].module(), load(folder, "state_dicts")["module"]
     module.load_state_dict(saved)
     assert list(module.state_dict()) == list(saved)
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_pickled_module(name):
-    module = load(name, "module", weights_only=False)
-    assert type(module) is type(RECIPES[name].module())
-    assert_goes_on_as_released(name, module, resumed_optimizer(name, module))
+@in_each(MODULES)
+def test_a_pickled_module(folder):
+    module = load(folder, "module", weights_only=False)
+    assert type(module) is type(RECIPES[folder.name].module())
+    assert_goes_on_as_released(folder, module, resumed_optimizer(folder, module))
 
 
-@pytest.mark.parametrize("name", [n for n in RECIPES if (RELEASE / n / "together.pt").exists()])
-def test_a_module_pickled_with_its_optimizer(name):
-    assert_goes_on_as_released(name, *load(name, "together", weights_only=False))
+@in_each([each for each in MODULES if (each / "together.pt").exists()])
+def test_a_module_pickled_with_its_optimizer(folder):
+    assert_goes_on_as_released(folder, *load(folder, "together", weights_only=False))
 
 
 def assert_store_goes_on(backend, **place):
     """What is committed over the old store must open too."""
     bags = stored(backend, **place)
-    assert_goes_on_as_released("stores", bags, adagrad(bags))
+    assert_goes_on_as_released(STORES, bags, adagrad(bags))
     bags.close()
     bags = stored(backend, **place)
-    assert_same_bits(observe(bags, adagrad(bags)), load("stores", "expected")["continued"])
+    assert_same_bits(observe(bags, adagrad(bags)), load(STORES, "expected")["continued"])
     bags.close(commit=False)
 
 
@@ -73,23 +79,26 @@ def assert_store_goes_on(backend, **place):
 )
 def test_a_store_in_a_folder(writer, reader, tmp_path):
     pytest.importorskip("rocksdict")
-    shutil.unpack_archive(RELEASE / "stores" / f"{writer}.zip", tmp_path)
+    shutil.unpack_archive(STORES / f"{writer}.zip", tmp_path)
     assert_store_goes_on(reader, path=tmp_path)
 
 
 @pytest.mark.libraries
 def test_a_store_on_a_server(tmp_path):
-    with Server(tmp_path) as server, server.client() as client:
-        for key, dump in load("stores", "server").items():
+    with Server(tmp_path, kind="redis") as server, server.client() as client:
+        for key, dump in load(STORES, "server").items():
             client.restore(bytes.fromhex(key), 0, bytes.fromhex(dump))
+        with stored("ps", url=server.url(), read_only=True) as reader:
+            ids = reader.virtual_table("user").export().ids
+        assert_same_bits(ids, load(STORES, "expected")["opened"]["user ids"])
         assert_store_goes_on("ps", url=server.url())
 
 
 def test_a_snapshot():
     bags = stored("dram")
     optimizer = adagrad(bags)
-    bags.restore(RELEASE / "stores" / "snapshot.zip")
-    assert_goes_on_as_released("stores", bags, optimizer)
+    bags.restore(STORES / "snapshot.zip")
+    assert_goes_on_as_released(STORES, bags, optimizer)
 
 
 RUN_PROGRAMS = """

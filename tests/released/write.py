@@ -1,6 +1,6 @@
-"""Wrote the files in this folder. From the repository's root, with 0.2.0 checked out in RELEASE:
+"""Wrote each release's folder. From the repository's root, with the release checked out in RELEASE:
 
-    PYTHONPATH=$RELEASE/src:. python tests/released/0.2.0/write.py
+    PYTHONPATH=$RELEASE/src:. python tests/released/write.py
 
 The files stand for what users have on disk, so no later code may write them again.
 """
@@ -8,6 +8,7 @@ The files stand for what users have on disk, so no later code may write them aga
 import re
 import shutil
 import tempfile
+import tomllib
 from pathlib import Path
 
 import torch
@@ -18,12 +19,13 @@ from tests.released import recipes
 from tests.released.recipes import AFTER_OPENING, BEFORE_SAVING, RECIPES, eighths, observe, train
 from tests.virtual.rig import Server
 
-HERE = Path(__file__).parent
 RELEASE = Path(kernelgen.__file__).parents[2]
+VERSION = tomllib.loads((RELEASE / "pyproject.toml").read_text())["project"]["version"]
+HERE = Path(__file__).parent / VERSION
 
 
 def folder(name):
-    (HERE / name).mkdir(exist_ok=True)
+    (HERE / name).mkdir(parents=True, exist_ok=True)
     return HERE / name
 
 
@@ -128,7 +130,8 @@ def write_manual():
 if __name__ == "__main__":
     for name, recipe in RECIPES.items():
         write_module(name, recipe)
-    with tempfile.TemporaryDirectory() as scratch:
-        write_stores(Path(scratch))
-    write_programs()
-    write_manual()
+    if VERSION == "0.2.0":  # 0.3.0 wrote stores and snapshots in the same format
+        with tempfile.TemporaryDirectory() as scratch:
+            write_stores(Path(scratch))
+        write_programs()
+        write_manual()
