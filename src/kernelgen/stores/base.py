@@ -8,10 +8,14 @@ from types import ModuleType
 
 from torch import Tensor
 
-from kernelgen.stores.manifest import Manifest, UnknownCommit
+from kernelgen.stores.manifest import Manifest, find_commit
 from kernelgen.stores.records import RecordLayout
 
 CHUNK_BYTES = 4 << 20  # of records, in one step of a long operation
+
+
+def rows_per_chunk(layout: RecordLayout) -> int:
+    return max(1, CHUNK_BYTES // layout.bytes)
 
 
 class Store(ABC):
@@ -60,7 +64,7 @@ class Store(ABC):
 
     @property
     def chunk_rows(self) -> int:
-        return max(1, CHUNK_BYTES // self.layout.bytes)
+        return rows_per_chunk(self.layout)
 
 
 class NoStore(Store):
@@ -124,15 +128,8 @@ class DurableStore(Store):
     # What the working rows were last opened at, checked out from or published as. It has sightings.
     current: Manifest
 
-    @property
-    def committed(self) -> Manifest | None:
-        return self.history[-1] if self.history else None
-
     def find(self, commit: str) -> Manifest:
-        for manifest in self.history:
-            if manifest.commit == commit:
-                return manifest
-        raise UnknownCommit(f"{self.place} does not keep commit {commit!r}")
+        return find_commit(self.history, commit, self.place)
 
     @abstractmethod
     def open(self, manifest: Manifest, commit: str | None = None) -> None:
@@ -164,12 +161,12 @@ class DurableStore(Store):
         of these is either whole or gone.
         """
 
+    @abstractmethod
     def verify(self, commit: str) -> None:
         """Raise `StoreError` if the commit is damaged, as far as is known without reading its rows.
 
         It changes nothing, and may come before `open`.
         """
-        self.find(commit)
 
     @abstractmethod
     def checkout(self, commit: str) -> None:

@@ -116,9 +116,8 @@ class Database(CommitView):
             yield
         except Exception as error:
             # RocksDB resumes by itself once a full disk has room.
-            self.has_failed = str(error).startswith(("IO", "Corr")) and _NO_ROOM[0] not in str(
-                error
-            )
+            reason = str(error)
+            self.has_failed = reason.startswith(("IO", "Corr")) and _NO_ROOM[0] not in reason
             raise
 
 

@@ -10,10 +10,13 @@ from kernelgen.stores.records import RecordLayout
 from kernelgen.tables.table import FIRST_ID
 
 
-def encode_ids(ids: Tensor) -> list[bytes]:
+def key_words(ids: Tensor) -> Tensor:
     """Big-endian with the sign flipped, so that keys sort as their ids do."""
-    keys: list[bytes] = (ids ^ FIRST_ID).numpy().byteswap().view("V8").tolist()
-    return keys
+    return torch.from_numpy((ids ^ FIRST_ID).numpy().byteswap()).view(-1, 1)
+
+
+def encode_ids(ids: Tensor) -> list[bytes]:
+    return encode_records(key_words(ids))
 
 
 def decode_ids(keys: bytes) -> Tensor:

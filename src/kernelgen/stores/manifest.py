@@ -125,6 +125,13 @@ class Manifest:
             raise StoreError(f"the manifest of {place} is damaged: {error}") from None
 
 
+def find_commit(commits: Sequence[Manifest], commit: str, place: str) -> Manifest:
+    for manifest in commits:
+        if manifest.commit == commit:
+            return manifest
+    raise UnknownCommit(f"{place} does not keep commit {commit!r}")
+
+
 def describe(commits: Sequence[Manifest]) -> str:
     names = (each.id + (f" ({each.tag})" if each.tag else "") for each in commits if each.id)
     return ", ".join(dict.fromkeys(names))

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kernelgen.stores.base import CHUNK_BYTES, DurableStore
+from kernelgen.stores.base import DurableStore, rows_per_chunk
 from kernelgen.stores.changed_ids import ChangedIds, Run, RunFolder
 from kernelgen.stores.database import Database, open_for_reading, open_for_writing, reporting
 from kernelgen.stores.folder import Folder
@@ -68,11 +68,9 @@ class _RocksStore(DurableStore):
         """Also gives the manifest with its sightings."""
         self._folder.verify(manifest)
         handle = open_for_reading(self._folder.files_of(manifest), holds_files)
-        chunk_rows = max(1, CHUNK_BYTES // manifest.layout.bytes)
+        database = Database(handle, self.place, self._readers, rows_per_chunk(manifest.layout))
         # Again, since RocksDB passes over some files that go missing as it opens them.
-        return Database(handle, self.place, self._readers, chunk_rows), self._folder.verify(
-            manifest
-        )
+        return database, self._folder.verify(manifest)
 
     def changed_ids(self, since: str, until: str) -> Iterator[Tensor]:
         with self._using("compare the commits of", since, until):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernelgen.stores.encoding import decode_ids
+from kernelgen.stores.encoding import decode_ids, key_words
 from kernelgen.stores.server.connection import Arguments
 from kernelgen.stores.tensors import distinct
 from kernelgen.tables.table import FIRST_ID
@@ -45,8 +45,7 @@ def runs(ids: Tensor, *columns: Tensor) -> Iterator[tuple[int, Arguments]]:
     """Cuts ascending ids, each followed by its row of `columns`, into commands within a bucket."""
     if not len(ids):
         return
-    fields = torch.from_numpy((ids ^ FIRST_ID).numpy().byteswap())  # as `encode_ids` has them
-    arguments = Arguments.of(fields.view(-1, 1), *columns)
+    arguments = Arguments.of(key_words(ids), *columns)
     buckets, counts = torch.unique_consecutive(ids >> _BUCKET_SHIFT, return_counts=True)
     start = 0
     for bucket, count in zip(buckets.tolist(), counts.tolist(), strict=True):

@@ -5,7 +5,6 @@ changed by the first step is in a log by the last.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, cycle
 from typing import Any
@@ -13,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelgen.stores.base import CHUNK_BYTES, CommitView
+from kernelgen.stores.base import CommitView, rows_per_chunk
 from kernelgen.stores.encoding import decode_records
-from kernelgen.stores.manifest import Manifest, StoreError, UnknownCommit
+from kernelgen.stores.manifest import Manifest, StoreError, find_commit
 from kernelgen.stores.records import RecordLayout
 from kernelgen.stores.server.connection import Arguments, Command, Connection, Refused
 from kernelgen.stores.server.history import History, log_of
@@ -35,7 +34,7 @@ class Reader:
         self._seen: list[bytes | None] | None = None
         self._rows = keys.all_rows()
         self._present: dict[str, int] = {}  # how many hashes each group had at its last lookup
-        self._scan_options: list[str] | None = None
+        self._may_omit_values = True  # from a scan, which Redis allows since 7.4
 
     def refresh(self) -> History:
         self._read([])
@@ -66,10 +65,7 @@ class Reader:
         return History.of_older_format(last, following, (owner or b"").hex())
 
     def find(self, commit: str) -> Manifest:
-        for manifest in self.history.commits:
-            if manifest.commit == commit:
-                return manifest
-        raise UnknownCommit(f"{self.place} does not keep commit {commit!r}")
+        return find_commit(self.history.commits, commit, self.place)
 
     def _at(
         self, commit: str, read_rows: Callable[[], Any], read_logs: Callable[[list[int]], Any]
@@ -131,24 +127,31 @@ class Reader:
             yield from pieces(ids, min(map(self.chunk_rows, (since, until))))  # if both are kept
 
     def chunk_rows(self, commit: str) -> int:
-        return max(1, CHUNK_BYTES // self.find(commit).layout.bytes)
+        return rows_per_chunk(self.find(commit).layout)
 
     def _ids_in(self, hashes: Sequence[str]) -> Tensor:
-        if self._scan_options is None:
-            options = []
-            with suppress(Refused):  # before Redis 7.4, a scan brings the values too
-                self.server.call("HSCAN", self.keys("sizes"), 0, "NOVALUES")
-                options = ["NOVALUES"]
-            self._scan_options = options
-        pages = []
+        fields = []
         for key in hashes:
             cursor = None
             while cursor != b"0":
-                command = ("HSCAN", key, cursor or 0, "COUNT", 4096, *self._scan_options)
-                cursor, page = self.server.call(*command)
-                pages.append(b"".join(page if self._scan_options else page[::2]))
+                cursor, page = self._scan(key, cursor or b"0")
+                fields.append(b"".join(page))
         self.refresh()
-        return ids_of(b"".join(pages))
+        return ids_of(b"".join(fields))
+
+    def _scan(self, key: str, cursor: bytes) -> tuple[bytes, list[bytes]]:
+        """A server checks the options only if the hash exists, so no one probe can tell."""
+        command = ("HSCAN", key, cursor, "COUNT", 4096)
+        if self._may_omit_values:
+            try:
+                cursor, page = self.server.call(*command, "NOVALUES")
+                return cursor, page
+            except Refused as error:
+                if "syntax" not in error.reason:
+                    raise
+                self._may_omit_values = False
+        cursor, page = self.server.call(*command)
+        return cursor, page[::2]
 
     def verify(self, commit: str) -> Manifest:
         """Returns the commit's manifest, with its sightings."""
