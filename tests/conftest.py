@@ -12,6 +12,7 @@ A test that raises `UnsupportedToolchain` is skipped. With CI=true, a test fails
 reason that is not in `ALLOWED_SKIPS`, so that a missing toolchain or library cannot pass unseen.
 """
 
+import gc
 import os
 from importlib import import_module
 from pathlib import Path
@@ -22,6 +23,7 @@ from hypothesis import HealthCheck, settings
 
 from kernelgen.genscript.errors import UnsupportedToolchain
 from kernelgen.runtime.devices import backend_for
+from kernelgen.virtual import exits
 from tests.ascend import lowering_stage
 
 settings.register_profile(
@@ -61,6 +63,13 @@ SIMULATED = {
     for folder in SIMULATORS
     for name, enter in import_module(f"tests.{folder.name}.simulated").DEVICES.items()
 }
+
+
+def pytest_sessionfinish():
+    """Modules that tests dropped must not commit at exit: their servers' ports are free by then."""
+    gc.collect()
+    exits.finish_dropped()
+    exits._prepared.clear()
 
 
 def pytest_configure(config):

@@ -89,6 +89,15 @@ def test_checking_out_the_last_commit_discards_what_came_after(places, tier):
     bags.close()
 
 
+def test_a_checkout_with_no_step_to_undo_still_discards_waiting_gradients(places):
+    bags, optimizer, _ = with_commits([places.table(SSD)], count=1)
+    bags(*batch_for(bags, 5)).sum().backward()
+    bags.checkout()
+    optimizer.step()
+    assert_same(contents(bags), expected_after(range(5)))
+    bags.close()
+
+
 @pytest.mark.parametrize("has_optimizer", [False, True])
 def test_a_rollback_to_before_there_was_an_optimizer(places, tier, has_optimizer):
     with EmbeddingBags([places.table(tier)]) as bags:

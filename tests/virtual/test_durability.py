@@ -135,9 +135,10 @@ def test_half_a_restore_is_never_committed(places, tmp_path):
         bags.commit()
 
 
-def test_a_dropped_module_commits_and_gives_up_its_lock(places, tier):
+def test_a_dropped_module_gives_up_its_lock_and_commits_nothing(places, tier, caplog):
     trained([places.table(tier)], range(10))
-    assert_reopens_at(10, [places.table(tier)])
+    assert_reopens_at(0, [places.table(tier)])
+    assert "without the later steps" in caplog.text
 
 
 def test_one_hundred_kills():

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from kernelgen import BackendType, EmbeddingBags, StoreError
-from tests.processes import ROOT
+from tests.processes import ROOT, run_python
 from tests.virtual.rig import assert_same, contents, expected_after, train, trained
 
 SSD = BackendType.SSD
@@ -26,6 +26,10 @@ def start():
     bags.commit()
     train(bags, optimizer, range(2, 5))
 
+def drop():
+    global bags, optimizer
+    del bags, optimizer
+
 def train_late():
     threading.main_thread().join()
     train(bags, optimizer, range(5, 8))
@@ -34,9 +38,16 @@ ENDINGS = {
     "last line": ("start()", 5),
     "ctrl-c": ("start(); raise KeyboardInterrupt", 5),
     "error": ("start(); 1 / 0", 2),
+    "dropped and reopened": ("start(); t = bags.tables; drop(); trained(t)", 2),
+    "dropped but for its rows": ("start(); rows = bags.virtual_table(0); drop()", 5),
+    "dropped before an error": ("start(); drop(); 1 / 0", 2),
     "later thread": ("start(); threading.Thread(target=train_late).start()", 8),
     "own hook": ("start(); atexit.register(train, bags, optimizer, range(5, 8))", 8),
     "child": ("multiprocessing.get_context('fork').Process(target=start).start()", 5),
+    "child with an error": (
+        "multiprocessing.get_context('fork').Process(target=lambda: start() + 1).start()",
+        2,
+    ),
     "fork that exits": ("start(); os.fork() or sys.exit(); print(os.wait()[1]); os._exit(0)", 2),
 }
 
@@ -53,9 +64,26 @@ def test_the_end_of_a_program(places, ending):
     table, (program, step) = places.table(SSD), ENDINGS[ending]
     command = [sys.executable, "-uc", START + program, table.path]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert ("did not commit" in result.stderr) == (ending == "error"), result.stderr
+    assert ("did not commit" in result.stderr) == ending.endswith("error"), result.stderr
     assert result.stdout == ("0\n" if "os.wait" in program else "")
     assert_holds(step, table)
+
+
+def test_a_program_whose_main_function_returns_keeps_its_steps(places):
+    tables = [places.table(BackendType.PS, name="a"), places.table(SSD, name="b")]
+    program = f"""
+def main():
+    a = VirtualTable(8, "a", backend="ps", url={tables[0].url!r}, keep_commits=1)
+    bags, optimizer = trained([a, VirtualTable(8, "b", backend="ssd", path=sys.argv[1])], range(2))
+    bags.commit()
+    train(bags, optimizer, range(2, 5))
+
+main()
+"""
+    run_python("-c", START + program, tables[1].path)
+    with EmbeddingBags(tables) as bags:
+        assert [each.step for each in bags.commits()] == [5]
+        assert_same(contents(bags), expected_after(range(5), "ab"))
 
 
 def test_with_commits_whole_steps_even_after_an_error(places, tier):
@@ -66,8 +94,10 @@ def test_with_commits_whole_steps_even_after_an_error(places, tier):
     assert_holds(5, places.table(tier))
 
 
-def test_a_module_that_is_collected_on_its_stores_thread_commits(places):
+def test_a_module_that_is_collected_on_its_stores_thread_lets_the_store_go(places):
     bags, optimizer = trained([places.table(SSD)], range(5))
+    bags.commit()
+    train(bags, optimizer, range(5, 8))
     bags.cycle, background = [bags], bags.virtual_table(0).background
     del bags, optimizer
     background.call(gc.collect)

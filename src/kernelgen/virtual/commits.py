@@ -8,10 +8,13 @@ old commit, so readers always find one that all of them hold.
 import gc
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from kernelgen.runtime.interrupts import atomic_no_grad
 from kernelgen.stores.base import DurableStore
@@ -90,8 +93,8 @@ def open_tables(tables: Sequence[VirtualTable], turns: Turns) -> list[VirtualRow
             if (store := _connect(table)) is not None:
                 on_failure.callback(store.close)
                 stores[name] = store
-                if store.committed is not None:
-                    store.committed.check(table, store.place)
+                if store.history:
+                    store.history[-1].check(table, store.place)
         readers = {name: store for name, store in stores.items() if named[name].read_only}
         writers = {name: store for name, store in stores.items() if name not in readers}
 
@@ -114,7 +117,7 @@ def _connect(table: VirtualTable) -> DurableStore | None:
     try:
         return connect(table)
     except StoreInUse:
-        gc.collect()  # a module that was dropped keeps its lock until it has committed
+        gc.collect()  # a module that was dropped keeps its lock until it has been freed
         exits.finish_dropped()
         gc.collect()
         return connect(table)
@@ -139,7 +142,38 @@ def _settle(
     stores.verify(chosen)
     for store in behind:
         store.publish()
+    for name, store in writers.items():
+        if store.prepared is not None:
+            exits.give_up(store.prepared.commit, name)
     return chosen
+
+
+def _publish_dropped(
+    tables: Sequence[VirtualTable], commit: str, held: Iterable[VirtualRows]
+) -> None:
+    """`held` has those of the tables whose rows the program kept without their module."""
+    if any(table.path is not None and not Path(table.path).exists() for table in tables):
+        return  # the program has removed it
+    exits.refuse_after_crash([str(table.name) for table in tables])
+    for rows in tuple(held):
+        rows.close()
+    with ExitStack() as opened:
+        stores = []
+        for table in tables:
+            store = connect(table)
+            assert store is not None
+            stores.append(opened.enter_context(closing(store)))
+            if store.prepared is None or store.prepared.commit != commit:
+                raise StoreError(f"another writer has opened {store.place}")
+        for store in stores:
+            store.publish()
+        for table, store in zip(tables, stores, strict=True):
+            _drop_expired(store, table.keep_commits, replaces_checkpoint=False)
+
+
+def _drop_expired(store: DurableStore, keep: int, replaces_checkpoint: bool) -> None:
+    if gone := history.expired(store.history, keep, replaces_checkpoint):
+        store.drop(gone - {store.history[-1].commit})
 
 
 def _call_here(table: str, function: Callable[..., Any], *arguments: object) -> Any:
@@ -190,21 +224,18 @@ class Committer:
             and store_of(self.tables[0]).current.tag == tag
         ):
             return found
-        times = (each.time for rows in self.tables for each in store_of(rows).history)
-        now = max(time.time(), max(times) + 1e-6)  # they sort by it, and a clock can be set back
-        manifests = []
-        for rows in self.tables:
-            rows.cache.flush()
-            manifests.append(
-                replace(rows.manifest(), tag=tag, time=now, in_checkpoint=in_checkpoint)
-            )
-        commit = self._prepare(self.tables, manifests)
-        self._has_committed_changes |= self._is_changed
-        self.has_stepped = False
-        for rows in self.tables:
-            rows.has_changed = False
+        commit = self._prepare_changes(tag, in_checkpoint)
         self.finish()
         return commit
+
+    def prepare_for_exit(self) -> None:
+        """The last call. What it prepares holds neither the rows nor the locks."""
+        self.finish()
+        commit = self._prepare_changes(None, in_checkpoint=False)
+        tables = [replace(rows.table, clock=time.time) for rows in self.tables]
+        exits.publish_at_exit(
+            commit, partial(_publish_dropped, tables, commit, WeakSet(self.tables))
+        )
 
     @atomic_no_grad
     def commit_for_checkpoint(self) -> None:
@@ -234,13 +265,33 @@ class Committer:
         if errors:
             raise errors[0]
         for rows in self.tables:
-            self._drop_expired(rows)
+            store, keep = store_of(rows), rows.table.keep_commits
+            # Some tools take a state dict only to load into it, and the one to load must stay.
+            replaces_checkpoint = store.current.in_checkpoint and self._has_committed_changes
+            with suppress(StoreError):  # the commit stands, and the next one tries this again
+                rows.background.call(_drop_expired, store, keep, replaces_checkpoint)
 
     def current_id(self) -> str | None:
         return shared_id(self.tables)
 
     def _rolled_back(self) -> list[VirtualRows]:
         return [r for r in self.tables if store_of(r).current.id != store_of(r).history[-1].id]
+
+    def _prepare_changes(self, tag: str | None, in_checkpoint: bool) -> str:
+        times = (each.time for rows in self.tables for each in store_of(rows).history)
+        now = max(time.time(), max(times) + 1e-6)  # they sort by it, and a clock can be set back
+        manifests = []
+        for rows in self.tables:
+            rows.cache.flush()
+            manifests.append(
+                replace(rows.manifest(), tag=tag, time=now, in_checkpoint=in_checkpoint)
+            )
+        commit = self._prepare(self.tables, manifests)
+        self._has_committed_changes |= self._is_changed
+        self.has_stepped = False
+        for rows in self.tables:
+            rows.has_changed = False
+        return commit
 
     def _repeat(self, tables: Sequence[VirtualRows], in_checkpoint: bool = False) -> None:
         manifests = [
@@ -258,14 +309,6 @@ class Committer:
             rows.background.call(store_of(rows).prepare, manifest)
         self._unpublished = list(tables)
         return commit
-
-    def _drop_expired(self, rows: VirtualRows) -> None:
-        store = store_of(rows)
-        # Some tools take a state dict only to load into it, and the one to load must still be here.
-        replaces_checkpoint = store.current.in_checkpoint and self._has_committed_changes
-        if gone := history.expired(store.history, rows.table.keep_commits, replaces_checkpoint):
-            with suppress(StoreError):  # the commit stands, and the next one tries this again
-                rows.background.call(store.drop, gone - {store.history[-1].commit})
 
 
 def shared_id(tables: Sequence[VirtualRows]) -> str | None:

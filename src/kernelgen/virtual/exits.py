@@ -1,4 +1,9 @@
-"""Commits the tables of a module that is dropped, or is still open when the program ends."""
+"""Commits the tables that were never closed, when the program ends.
+
+A module may be dropped to be rid of a bad run, or because `main` has returned, and nothing tells
+which. So it only prepares a commit. The end of the program publishes that, unless a writer has
+opened the table by then.
+"""
 
 import _thread
 import atexit
@@ -7,21 +12,30 @@ import logging
 import os
 import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Protocol
 
 _log = logging.getLogger("kernelgen")
-_waiting: set["_LastCommit"] = set()
+_waiting: set["_Watch"] = set()
+_prepared: dict[str, Callable[[], None]] = {}  # what publishes each dropped module's commit, by id
 _collector = threading.local()
 _ending = threading.Event()
 
 
-class _LastCommit:
-    def __init__(self, commit: Callable[[bool], None]) -> None:
+class Unclosed(Protocol):
+    def commit_at_exit(self) -> None: ...
+
+    def prepare_for_exit(self) -> None: ...
+
+
+class _Watch:
+    def __init__(self, tables: Unclosed) -> None:
         self.is_dropped = False
-        self._commit: Callable[[bool], None] | None = commit
+        self._tables: Unclosed | None = tables
         self._lock = threading.RLock()
 
     def on_drop(self) -> None:
@@ -36,27 +50,47 @@ class _LastCommit:
         if self not in _waiting:
             return
         with self._lock:
-            is_last = self.is_dropped
-            try:
-                if self._commit is not None:
-                    self._commit(_has_crashed())
-            except Exception as error:
-                _log.error(f"virtual tables that were not closed lose their last steps: {error}")
-                is_last = True
+            is_last, was_dropped = True, self.is_dropped
+            with _logging_loss():
+                if self._tables is not None and _ending.is_set():
+                    self._tables.commit_at_exit()
+                    is_last = was_dropped
+                elif self._tables is not None:
+                    self._tables.prepare_for_exit()
             if is_last:
-                self._commit = None
+                self._tables = None
                 _waiting.discard(self)
 
 
-def commit_after(owner: object, commit: Callable[[bool], None]) -> None:
-    """Call `commit(has_crashed)` when `owner` is freed, and at exit. It must not hold `owner`."""
+def watch(owner: object, tables: Unclosed) -> None:
+    """Call `tables` when `owner` is freed, and at exit. It must not hold `owner`."""
     _install()
-    _waiting.add(last := _LastCommit(commit))
-    weakref.finalize(owner, last.on_drop).atexit = False
+    _waiting.add(watcher := _Watch(tables))
+    weakref.finalize(owner, watcher.on_drop).atexit = False
+
+
+def publish_at_exit(commit: str, publish: Callable[[], None]) -> None:
+    _prepared[commit] = publish
+
+
+def give_up(commit: str, table: str) -> None:
+    """A writer has opened a table that had this commit prepared."""
+    if _prepared.pop(commit, None) is not None:
+        _log.warning(
+            f"table {table!r} opens at its last commit, without the later steps of the module that "
+            "was dropped. close() keeps such steps, and close(commit=False) discards them"
+        )
+
+
+def refuse_after_crash(names: list[str]) -> None:
+    """Raise if an error is ending the program."""
+    if _has_crashed():
+        listed = ", ".join(map(repr, names))
+        raise RuntimeError(f"an error ended the program, so {listed} did not commit")
 
 
 def finish_dropped() -> None:
-    """Wait for the commits of modules that the garbage collector has freed."""
+    """Wait until the modules that the garbage collector has freed have let their stores go."""
     for each in tuple(_waiting):
         if each.is_dropped:
             each.run()
@@ -66,7 +100,8 @@ def finish_dropped() -> None:
 def _install() -> None:
     """Hooks run newest first, so these come before those that stop the stores."""
     gc.callbacks.append(_note_collection)
-    os.register_at_fork(after_in_child=_waiting.clear)  # a child leaves its parent's stores alone
+    for own in _waiting, _prepared:  # a child leaves its parent's stores alone
+        os.register_at_fork(after_in_child=own.clear)
     # This one runs as the main thread ends, in a child of `multiprocessing` too.
     with suppress(RuntimeError):  # it has ended already
         threading._register_atexit(_commit_all)  # type: ignore[attr-defined]  # noqa: SLF001
@@ -77,6 +112,26 @@ def _commit_all() -> None:
     _ending.set()
     for each in tuple(_waiting):
         each.run()
+    while _prepared:
+        with _logging_loss():
+            _prepared.popitem()[1]()
+
+
+@contextmanager
+def _logging_loss() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _log.error(f"virtual tables that were not closed lose their last steps: {error}")
+
+
+def _has_crashed() -> bool:
+    """Ctrl-C is a way to stop a program, and no error."""
+    if isinstance(getattr(sys, "last_value", None), Exception) and not hasattr(sys, "ps1"):
+        return True
+    # `multiprocessing` catches a child's error, and only the frame that calls our hook knows of it.
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(f.f_code.co_name == "_bootstrap" and f.f_locals.get("exitcode") for f in frames)
 
 
 def _note_collection(phase: str, details: object) -> None:
@@ -85,9 +140,3 @@ def _note_collection(phase: str, details: object) -> None:
 
 def _is_collecting() -> bool:
     return getattr(_collector, "is_running", False)
-
-
-def _has_crashed() -> bool:
-    """Whether an error is ending the program. Ctrl-C is a way to stop it, and no error."""
-    is_error = isinstance(getattr(sys, "last_value", None), Exception)
-    return _ending.is_set() and is_error and not hasattr(sys, "ps1")

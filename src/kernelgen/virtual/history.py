@@ -77,9 +77,12 @@ def choose(
                     f"tables {table!r} and {peer!r} were committed together, so they cannot open "
                     f"different commits, {wanted[table]!r} and {wanted[peer]!r}"
                 )
+            advice = f"To accept this, open {table!r} alone and commit it"
+            if is_live:  # formats 1 and 2 keep no earlier commit to read meanwhile
+                advice = "If a crash cut it short, opening them together to write completes it"
             raise StoreError(
                 f"tables {table!r} and {peer!r} were last committed together, but {peer!r} no "
-                f"longer holds that commit. To accept this, open {table!r} alone and commit it"
+                f"longer holds that commit. {advice}"
             )
     return chosen
 

@@ -98,6 +98,8 @@ class Saving:
             resume = partial(self._resume_from, self._committer.tables)
             self.turns.owed.perform([checkouts.rollback(chosen, resume)], drop_gradients)
             self._committer.record_rollback()
+        elif any(rows.name in wanted for rows in self._committer.tables):
+            drop_gradients()  # the rows are that commit's already
 
     @exclusive
     def close(self, commit: bool) -> None:
@@ -113,17 +115,20 @@ class Saving:
         self._release()
 
     def commit_after(self, owner: object) -> None:
-        """Keep the steps that no `close` will: when `owner` is freed, or the program ends."""
+        """Keep the steps that no `close` will, even if `owner` is freed before the program ends."""
         if self._committer.tables:
-            exits.commit_after(owner, self._commit_unclosed)
+            exits.watch(owner, self)
 
     @exclusive
-    def _commit_unclosed(self, has_crashed: bool) -> None:
+    def commit_at_exit(self) -> None:
         if not self.is_closed and self._has_changes():
-            if has_crashed:
-                names = ", ".join(repr(rows.name) for rows in self._committer.tables)
-                raise RuntimeError(f"an error ended the program, so {names} did not commit")
+            exits.refuse_after_crash([rows.name for rows in self._committer.tables])
             self._committer.commit()
+
+    @exclusive
+    def prepare_for_exit(self) -> None:
+        if not self.is_closed and self._has_changes():
+            self._committer.prepare_for_exit()
 
     def _has_changes(self) -> bool:
         if self._committer.tables:
