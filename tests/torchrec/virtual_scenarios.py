@@ -50,6 +50,15 @@ def through_a_file(saved):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
+def draws_first_weights_from_the_range_it_was_given():
+    model = build(shardings=["table"] * 3, virtual_tables={"a": {"init_range": (2, 3)}})
+    for bags in bags_of(model):
+        for table in bags.tables:
+            low, high = (2, 3) if table.name == "a" else (-1, 1)
+            weights = bags.virtual_table(table.name).read(range(500)).weights
+            assert low <= weights.min() < low + 0.02 and high - 0.02 < weights.max() <= high
+
+
 def saves_for_loads_in_place(folder):
     for pooling in "SUM", "NONE":
         model = step(build(pooling))

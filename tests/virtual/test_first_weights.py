@@ -18,8 +18,9 @@ def split_mix(seed, value):
 
 
 def test_first_weights_have_the_same_bits_on_every_backend(device, backend):
-    draw = load_for(Caching(), backend if backend in OPERATOR.backends else CPU).draw
-    ids = torch.tensor(EXTREMES, device=device)
+    if backend not in OPERATOR.backends:  # its cache is kept on the host
+        backend, device = CPU, "cpu"
+    draw, ids = load_for(Caching(), backend).draw, torch.tensor(EXTREMES, device=device)
     bits = [[split_mix(split_mix(-5, id_), column) for column in range(19)] for id_ in EXTREMES]
     bell = [[sum(b >> s & 0xFFFF for s in (0, 16, 32, 48)) - 131070 for b in row] for row in bits]
     flat = [[(b >> 40 | 1) / 2**23 - 1 for b in row] for row in bits]

@@ -120,7 +120,10 @@ def test_statistics(hardware, places, tier):
     [
         (lambda rows: rows.read([0.5]), "ids must be 1-D integers"),
         (lambda rows: rows.write([1, 1], torch.ones(2, 4)), "must be distinct"),
-        (lambda rows: rows.write([1], torch.ones(1, 3)), r"must be \[1, 4\], got \[1, 3\]"),
+        (lambda rows: rows.write([1], torch.ones(1, 3)), r"shape \[1, 4\], got \[1, 3\]"),
+        (lambda rows: rows.write([1], [[1.0] * 4]), "must be a tensor of shape .* got list"),
+        (lambda rows: rows.read([2**63 + 5]), "that fit an int64"),
+        (lambda rows: rows.erase(["a"]), "ids must be 1-D integers"),
         (lambda rows: rows.write([1], states={"speed": torch.ones(1)}), "has no state.speed"),
         (lambda rows: rows.scan(4, 4), "bucket must be from 0"),
         (lambda rows: rows.evict(), "no eviction of its own"),

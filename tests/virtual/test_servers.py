@@ -35,6 +35,12 @@ WRITER_RIGHTS = """+get +mget +set +del +unlink +exists +hget +hmget +hset +hset
 +hlen +hscan +eval +multi +discard +info +client|setname +client|list +memory|usage"""
 
 
+def test_a_database_that_is_no_number_is_not_taken_for_the_first():
+    with pytest.raises(ValueError, match="must be a number"):
+        Url.parse("redis://localhost/rows")
+    assert Url.parse("redis://localhost/3").pool.connection_kwargs["db"] == 3
+
+
 def tables_at(url):
     return [VirtualTable(8, name, backend="ps", url=url, cache_rows=24) for name in "ab"]
 

@@ -1,5 +1,6 @@
 import enum
 
+import numpy as np
 import pytest
 import torch
 
@@ -37,6 +38,7 @@ def test_another_librarys_enum_is_taken_by_number():
         ({"backend": 7}, "a backend must be one of"),
         ({"backend": "ssd"}, "SSD backend needs a path"),
         ({"backend": "dram_ssd", "path": ""}, "path must name a folder"),
+        ({"backend": "ssd", "path": "s3://bucket/rows"}, "got a URL"),
         ({"backend": "ps"}, "PS backend needs a url"),
         ({"backend": "ps", "url": "localhost:6379"}, "url must start with"),
         ({"backend": "ps", "url": "redis://localhost", "path": "x"}, "takes no path"),
@@ -61,6 +63,10 @@ def test_bad_limits_are_named():
         Eviction(every=3)
     with pytest.raises(ValueError, match="max_age must be a number of at least 0"):
         Eviction(max_age=float("nan"))
+
+
+def test_an_evictions_counts_may_be_numpys():
+    assert type(Eviction(max_rows=np.int64(5), every=np.int32(2)).max_rows) is int
 
 
 def test_a_password_is_not_shown():

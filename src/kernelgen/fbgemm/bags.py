@@ -29,8 +29,9 @@ class PackedBags(EmbeddingBags):
     table_alignment = 1
 
     def reset_parameters(self) -> None:
-        for weights in self.weights:
-            weights.zero_()
+        for table, weights in zip(self.tables, self.weights, strict=True):
+            if isinstance(table, Table):  # a virtual one keeps its own first weights
+                weights.zero_()
 
 
 class FlatStore(TableStore):

@@ -41,7 +41,8 @@ class FolderLock:
                 raise
             raise StoreInUse(
                 f"{self._path} is in use by another table or process. Each table needs its own "
-                "folder; to read beside its writer, pass read_only=True"
+                "folder: close() the module that has this one, or read beside it with "
+                "read_only=True"
             ) from None
 
     def let_go(self) -> None:

@@ -26,7 +26,11 @@ def is_among(values: Tensor, ascending: Tensor) -> Tensor:
 
 
 def host_ids(values: object) -> Tensor:
-    ids = torch.as_tensor(values, device="cpu")
+    advice = "ids must be 1-D integers that fit an int64 (view unsigned ones as that)"
+    try:
+        ids = torch.as_tensor(values, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{advice}: {error}") from None
     if ids.ndim != 1 or (ids.numel() and ids.dtype not in (torch.int32, torch.int64)):
-        raise TypeError(f"ids must be 1-D integers, got {ids.dtype} of shape {list(ids.shape)}")
+        raise TypeError(f"{advice}, got {ids.dtype} of shape {list(ids.shape)}")
     return ids.long().contiguous()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, fields
 from numbers import Real
 
+from kernelgen.runtime.checks import integer
+
 
 @dataclass(frozen=True, kw_only=True)
 class Eviction:
@@ -30,7 +32,7 @@ class Eviction:
         if not given.keys() - {"every"}:
             raise ValueError("an Eviction needs max_age, min_updates, min_norm or max_rows")
         for name, value in given.items():
-            kind, least = Real if name in ("max_age", "min_norm") else int, int(name == "every")
-            if not (isinstance(value, kind) and value >= least):  # type: ignore[operator]
-                noun = "an integer" if kind is int else "a number"
-                raise ValueError(f"{name} must be {noun} of at least {least}, got {value!r}")
+            if name not in ("max_age", "min_norm"):
+                object.__setattr__(self, name, integer(name, value, least=int(name == "every")))
+            elif not (isinstance(value, Real) and float(value) >= 0):
+                raise ValueError(f"{name} must be a number of at least 0, got {value!r}")

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
@@ -101,6 +102,8 @@ class VirtualTable:
         if self.path is not None:
             if not os.fspath(self.path):
                 raise ValueError("path must name a folder, got an empty string")
+            if re.match(r"\s*\w+://", os.fspath(self.path)):
+                raise ValueError("path must name a folder of a mounted file system, got a URL")
             object.__setattr__(self, "path", Path(self.path).expanduser().absolute())
         if self.url is not None:
             scheme, separator, rest = str(self.url).strip().partition("://")

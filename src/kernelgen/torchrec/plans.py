@@ -47,6 +47,10 @@ def _virtual_table(
     config: Any, sharding: Any, env: Any, options: Mapping[str, Any], saves_rows: bool
 ) -> VirtualTable:
     subject = f"virtual table {config.name!r}"
+    if not isinstance(options, Mapping):
+        raise TypeError(
+            f"virtual_tables must give {subject} a dict of options, got {type(options).__name__}"
+        )
     if sharding.sharding_type not in ("table_wise", "row_wise") or isinstance(env, ShardingEnv2D):
         raise NotImplementedError(f"{subject} must be table-wise or row-wise, with no replicas")
     if not isinstance(config.virtual_table_eviction_policy, NoEvictionPolicy | None):

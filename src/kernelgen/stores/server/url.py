@@ -37,6 +37,8 @@ class Url:
         fixed: dict[str, Any] = dict.fromkeys(("client_name", "max_connections"))
         fixed |= {"protocol": 2, "decode_responses": False}
         pool, parts = redis.ConnectionPool(**timeouts | options | fixed), urlsplit(text)
+        if parts.scheme != "unix" and parts.path.strip("/") and "db" not in options:
+            raise ValueError("the database in the server's url must be a number")
         try:
             pool.make_connection()
         except TypeError as error:

@@ -212,7 +212,9 @@ class VirtualRows(CachedRows):
             shape = [len(ids), *fields[name].shape]
             if not isinstance(values, Tensor) or list(values.shape) != shape:
                 found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
-                raise ValueError(f"{name} of table {self.name!r} must be {shape}, got {found}")
+                raise ValueError(
+                    f"{name} of table {self.name!r} must be a tensor of shape {shape}, got {found}"
+                )
             if values.is_meta or values.is_quantized or values.layout != torch.strided:
                 raise ValueError(f"{name} of table {self.name!r} must be a dense tensor of values")
         if len(distinct(ids)) != len(ids):
