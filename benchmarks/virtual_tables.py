@@ -1,4 +1,4 @@
-"""Training steps on virtual tables.
+"""The memory and the speed of virtual tables on an SSD.
 
 Rows are 128 fp32 weights with rowwise Adagrad. Ids follow a power law, and are spread over int64.
 """
@@ -19,24 +19,18 @@ from torch import Tensor
 
 from benchmarks.memory import resident_bytes
 from benchmarks.timing import (
-    Call,
     default_device,
     describe,
     print_header,
     print_row,
     speedup,
-    time_eager,
 )
 from benchmarks.workloads import draw_ids
-from kernelgen import EmbeddingBags, Table, VirtualTable, optim
+from kernelgen import EmbeddingBags, VirtualTable, optim
 
 DIM = 128
 EXPONENT = 1.05
 SPREAD = 0x5851F42D4C957F2D  # odd, so multiplying by it permutes int64
-
-# Tables, rows in each, bags in each, ids in a bag.
-CPU_SHAPES = [(1, 1_000_000, 4096, 16), (8, 125_000, 2048, 10), (26, 40_000, 2048, 1)]
-GPU_SHAPES = [(1, 8_000_000, 65536, 16), (8, 1_000_000, 16384, 20), (26, 400_000, 65536, 1)]
 
 Step = Callable[..., None]
 _seeds = itertools.count()
@@ -60,48 +54,12 @@ def stepper(bags: EmbeddingBags) -> Step:
     return step
 
 
-def every_row(tables: int, rows: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+def every_row(rows: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
     """A batch at a time, so that the ids do not count as the table's memory."""
     size = 2**13 if device.type == "cpu" else 2**22
     for first in range(0, rows, size):
         numbers = torch.arange(first, min(first + size, rows), device=device)
-        yield numbers.repeat(tables), torch.arange(tables + 1, device=device) * len(numbers)
-
-
-def dram_row(shape: tuple[int, int, int, int], device: torch.device) -> None:
-    tables, rows, batch, length = shape
-    dense = EmbeddingBags([Table(rows, DIM)] * tables, device=device)
-    resident = None if device.type == "cpu" else rows
-    virtual = EmbeddingBags([VirtualTable(DIM, cache_rows=resident)] * tables, device=device)
-    for index, weights in enumerate(dense.weights):
-        weights[:1000] = virtual.virtual_table(index).read(torch.arange(1000) * SPREAD).weights
-    dense_step, virtual_step = stepper(dense), stepper(virtual)
-    for numbers, offsets in every_row(tables, rows, device):
-        for step, ids in ((dense_step, numbers), (virtual_step, numbers * SPREAD)):
-            torch.manual_seed(0)
-            step(ids, offsets)
-
-    offsets = torch.arange(tables * batch + 1, device=device) * length
-    batches = [power_law(rows, tables * batch * length, device) for _ in range(4)]
-    spread = [numbers * SPREAD for numbers in batches]
-    calls: list[Call] = [
-        lambda turn: dense_step(batches[turn % 4], offsets),
-        lambda turn: virtual_step(spread[turn % 4], offsets),
-    ]
-    for call in calls:
-        torch.manual_seed(0)
-        call(0)
-    trained = virtual.virtual_table(0).read(torch.arange(1000) * SPREAD).weights
-    assert torch.equal(trained, dense.weights[0][:1000].cpu())
-    dense_time, virtual_time = time_eager(calls, device)
-    name = f"{tables} x {rows:,} rows, {batch:,} bags of {length}"
-    print_row(name, dense_time, virtual_time, speedup(virtual_time / dense_time))
-
-
-def dram(device: torch.device, _: Path) -> None:
-    print_header("Every row resident", "Dense step, µs", "DRAM step, µs", "DRAM / dense")
-    for shape in CPU_SHAPES if device.type == "cpu" else GPU_SHAPES:
-        dram_row(shape, device)
+        yield numbers, torch.tensor([0, len(numbers)], device=device)
 
 
 class BareRocksdict:
@@ -145,7 +103,7 @@ def filled(table: VirtualTable, rows: int, device: torch.device) -> tuple[Embedd
     torch.manual_seed(0)
     bags = EmbeddingBags([table], device=device)
     step = stepper(bags)
-    for numbers, offsets in every_row(1, rows, device):
+    for numbers, offsets in every_row(rows, device):
         step(numbers * SPREAD, offsets)
     bags.commit()
     return bags, step
@@ -176,7 +134,7 @@ def ssd(device: torch.device, folder: Path, rows: int = 1_000_000) -> None:
     assert torch.equal(*results)
 
     bare = BareRocksdict(folder / "bare", row_bytes)
-    for numbers, _ in every_row(1, rows, torch.device("cpu")):
+    for numbers, _ in every_row(rows, torch.device("cpu")):
         bare.put(bare.keys(numbers * SPREAD))
     bare.db.flush()
     keys = list(map(bare.keys, batches))
@@ -199,7 +157,7 @@ def memory(_: torch.device, folder: Path, cache_rows: int = 2**20) -> None:
         table = VirtualTable(DIM, name, backend="dram_ssd", path=folder / name, cache_rows=rows)
         bags = EmbeddingBags([table], device=cpu)
         step, growth = stepper(bags), []
-        for numbers, offsets in every_row(1, 10 * rows, cpu):
+        for numbers, offsets in every_row(10 * rows, cpu):
             step(numbers * SPREAD, offsets)
             growth.append((resident_bytes() - before) / 2**20)
         found = bags.statistics()[name]
@@ -210,8 +168,8 @@ def memory(_: torch.device, folder: Path, cache_rows: int = 2**20) -> None:
         print_row(tenths, size, max(growth[: len(growth) * tenths // 10]))
 
 
-# Memory is first, before the others have grown the allocator's pools.
-PARTS = {"memory": memory, "dram": dram, "ssd": ssd}
+# Memory is first, before anything else has grown the allocator's pools.
+PARTS = {"memory": memory, "ssd": ssd}
 
 
 @click.command(help=__doc__)
