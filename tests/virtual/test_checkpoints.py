@@ -142,6 +142,15 @@ def test_weights_loaded_before_any_optimizer_take_any_later_one(places, tier):
     assert_same(contents(bags), contents(reference))
 
 
+def test_a_move_to_the_meta_device_keeps_the_step_of_the_rows(places):
+    tables = [places.table(BackendType.DRAM_SSD)]
+    trained(tables, range(3))[0].to("meta").close()
+    bags, optimizer = trained(tables)
+    assert optimizer.step_count == 3
+    assert_same(contents(bags), expected_after(range(3)))
+    bags.close()
+
+
 def test_reopening_on_the_meta_device(places):
     tables = [places.table(BackendType.DRAM_SSD)]
     trained(tables, range(4))[0].close()

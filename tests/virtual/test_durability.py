@@ -172,7 +172,7 @@ def test_a_table_that_lost_its_peers_commit_is_refused(places):
     tables = [places.table(SSD, name=name) for name in "ab"]
     trained(tables, range(3))[0].close()
     shutil.rmtree(tables[1].path)
-    with pytest.raises(StoreError, match="'b' no longer holds that commit"):
+    with pytest.raises(StoreError, match="'b' is not at that commit now"):
         EmbeddingBags(tables)
 
 

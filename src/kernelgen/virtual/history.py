@@ -81,8 +81,8 @@ def choose(
             if is_live:  # formats 1 and 2 keep no earlier commit to read meanwhile
                 advice = "If a crash cut it short, opening them together to write completes it"
             raise StoreError(
-                f"tables {table!r} and {peer!r} were last committed together, but {peer!r} no "
-                f"longer holds that commit. {advice}"
+                f"tables {table!r} and {peer!r} were last committed together, but {peer!r} is not "
+                f"at that commit now. {advice}"
             )
     return chosen
 

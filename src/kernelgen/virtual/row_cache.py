@@ -311,6 +311,8 @@ class RowCache:
         in_memory = (rows for rows in self.virtual.values() if rows.durable is None)
         if device.type == "meta" and any(map(len, in_memory)):
             raise ValueError("cached tables that hold rows cannot move to the meta device")
+        if device.type == "meta":
+            self.saving.store_progress()  # the optimizer is about to lose it
         self._placement.vacate()
         for index, host in self.host.items():
             if isinstance(table := tables[index], HostTable) and table != host.table:
