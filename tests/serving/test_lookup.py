@@ -66,8 +66,9 @@ def test_a_row_for_each_id(device):
     assert_serves(device, "int8", [24, 24], "none", padding_id=0, init_range=(0, 1))
 
 
-def test_wide_rows(device):
-    assert_serves(device, "int8", [700], "sum", batch=3)
+@pytest.mark.parametrize("dim", [700, 701])
+def test_wide_rows(device, dim):
+    assert_serves(device, "int8", [dim], "sum", batch=3)
 
 
 @pytest.mark.parametrize("dim", [16, 130])
