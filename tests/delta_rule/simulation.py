@@ -38,7 +38,7 @@ def emulated_hopper():
     with (
         patch.dict(TOOLCHAINS, hip=HopperToolchain()),
         patch.object(WithHopperKernel, "implementations", (on_hip, TRITON)),
-        patch.object(loader, "_load", loader._load.__wrapped__),
+        patch.object(loader, "load_for", loader.load_for.__wrapped__),
         standing_in(EmulatedRuntime(32, ("-O1",))) as device,
     ):
         yield device

@@ -121,7 +121,7 @@ def test_graph_replays_keep_drawing_and_reseeding_repeats_them(hardware):
 
 def test_an_unsupported_rocm_warns_once_and_uses_torch():
     logits = logits_of("peaked", 100)
-    loader._load.cache_clear()
+    loader.load_for.cache_clear()
     with (
         patch.dict(os.environ, KERNELGEN_ROCM_VERSION="5.7"),
         standing_in(RUNTIMES["hip"]),
