@@ -115,3 +115,19 @@ def test_a_snapshot_holds_the_sightings(hardware, tmp_path):
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         VirtualTable(4, **options)
+
+
+def test_every_occurrence_is_a_sighting_when_gradients_are_summed_first(hardware):
+    tables = [VirtualTable(8, "t", cache_rows=5, **OPTIONS), Table(len(IDS), 8)]
+    found = []
+    for clips in (False, True):
+        bags, optimizer = trained(tables, device=hardware)
+        for step in range(16):
+            ranks, offsets = ranks_for(step, features=2, count=60)
+            bags(ranks.to(hardware), offsets.to(hardware)).sum().backward()
+            if clips and step % 4 != 3:
+                torch.nn.utils.clip_grad_value_(bags.parameters(), 100.0)
+            if step % 2:
+                optimizer.step()
+        found.append(contents(bags))
+    assert_same(*found)

@@ -28,6 +28,7 @@ class Batch:
     layout: Layout  # `saved` may be ahead of it, since each backward through a lookup shares that
     stamp: int  # and likewise of this, which is the turn of a cache
     is_merged: bool = False  # of several lookups, so that its ids do not come by feature
+    occurrences: Tensor | None = None  # how many ids each entry is the sum of, if not one
     # These are made when they are first wanted. Clipping and the update then share them.
     ordered: Tensor | None = None
     squared_norms: Tensor | None = None
@@ -75,9 +76,9 @@ class Batch:
     def follow_lookup(self) -> None:
         """After `saved` has been translated to another layout, or other slots."""
         moved = Batch.of(self.saved, self.gradient.to(self.saved.layout.device))
+        self.ordered = self.squared_norms = self.sparse_gradients = self.merged_with = None
         self.gradient, self.version_stamp = moved.gradient, moved.version_stamp
         self.stream, self.layout, self.stamp = moved.stream, moved.layout, moved.stamp
-        self.ordered = self.squared_norms = self.sparse_gradients = self.merged_with = None
 
     def sorted_entries(self) -> Tensor:
         if (ordered := self.ordered) is None:

@@ -10,6 +10,8 @@ from torch import Tensor
 from kernelgen.embedding.batch import Batch
 from kernelgen.embedding.gradients import GradientKernels
 from kernelgen.stores.tensors import distinct
+from kernelgen.tables.saved_lookup import keys_of
+from kernelgen.tables.virtual_table import VirtualTable
 
 
 class TableGradient:
@@ -29,6 +31,7 @@ class TableGradient:
         self.unscaled_by: Tensor | None = None
         # A cached table's rows do not keep their slots. Its `summed` has a row for each of these.
         self.ids: Tensor | None = None
+        self.occurrences: Tensor | None = None  # of each of those, if the table admits by count
 
     def copy(self) -> "TableGradient":
         twin = copy(self)
@@ -38,7 +41,7 @@ class TableGradient:
 
     def to(self, device: torch.device) -> "TableGradient":
         """In place. The batches follow their tables when they are next used."""
-        for name in ("factor", "summed", "touched", "unscaled_by", "ids"):
+        for name in ("factor", "summed", "touched", "unscaled_by", "ids", "occurrences"):
             if (tensor := getattr(self, name)) is not None:
                 setattr(self, name, tensor.to(device))
         return self
@@ -72,7 +75,7 @@ class TableGradient:
             if (batch := self.kernels.combine(self.batches)) is None:
                 pass
             elif self.is_cached:
-                self._add_by_id(self._sparse_sum(batch))
+                self._add_by_id(batch)
             elif self.summed is not None and not self.summed.is_sparse and self.touched is None:
                 (total,) = self.kernels.dense(batch, (self.index,), torch.float32)
                 self._add(self._scaled(total))
@@ -133,19 +136,29 @@ class TableGradient:
             _values(total).mul_(self.factor)
         return total
 
-    def _add_by_id(self, by_slot: Tensor) -> None:
-        storage = self.kernels.store.storage
+    def _add_by_id(self, batch: Batch) -> None:
+        by_slot, storage = self._sparse_sum(batch), self.kernels.store.storage
         group, place = storage.layout.locate(self.index)
         row_ids = storage.row_ids[group]
         assert row_ids is not None
-        terms = [(place.rows(row_ids)[by_slot.indices()[0]], by_slot.values())]
-        if self.ids is not None and self.summed is not None:
-            terms.append((self.ids, self.summed))
-        ids = distinct(torch.cat([own for own, _ in terms]))
-        summed = by_slot.values().new_zeros(len(ids), by_slot.shape[1])
-        for own, values in terms:
-            summed[torch.searchsorted(ids, own)] += values
-        self.ids, self.summed = ids, summed
+        new = place.rows(row_ids)[by_slot.indices()[0]]
+        old = new[:0] if self.ids is None else self.ids
+        ids = distinct(torch.cat([new, old]))
+
+        def total(added: Tensor, earlier: Tensor | None) -> Tensor:
+            sums = added.new_zeros(len(ids), *added.shape[1:])
+            sums[torch.searchsorted(ids, new)] += added
+            if earlier is not None:
+                sums[torch.searchsorted(ids, old)] += earlier
+            return sums
+
+        table, occurrences = self.kernels.store.tables[self.index], None
+        if isinstance(table, VirtualTable) and table.admit_after > 1:
+            tables, slots, is_present = storage.layout.rows_of(keys_of(batch.saved.entries))
+            _, counts = torch.unique(slots[is_present & (tables == self.index)], return_counts=True)
+            occurrences = total(counts, self.occurrences)
+        summed = total(by_slot.values(), self.summed)
+        self.ids, self.summed, self.occurrences = ids, summed, occurrences
 
     def _add(self, gradient: Tensor) -> None:
         if self.summed is None:
@@ -167,7 +180,9 @@ def _values(gradient: Tensor) -> Tensor:
 def keep_for(stream: torch.Stream, gradients: Sequence[TableGradient]) -> None:
     """A step frees them at once, and the streams that made them must not reuse their memory yet."""
     owned = (
-        part for each in gradients for part in (each.factor, each.summed, each.touched, each.ids)
+        part
+        for each in gradients
+        for part in (each.factor, each.summed, each.touched, each.ids, each.occurrences)
     )
     for tensor in {id(each): each for each in owned if each is not None}.values():
         for part in (tensor.indices(), tensor.values()) if tensor.is_sparse else (tensor,):

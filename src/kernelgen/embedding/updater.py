@@ -154,10 +154,12 @@ class Updater:
         if self._cache is None:
             batch.ordered = saved.entries
         else:  # its keys are made anew, once its rows are resident
-            saved.ids, batch.is_merged = (
-                Ids.copy_of({at: ids for at, (ids, _) in found.items()}),
-                True,
-            )
+            by_table = {at: ids for at, (ids, _) in found.items()}
+            saved.ids, batch.is_merged = Ids.copy_of(by_table), True
+            if counted := {g.index: g.occurrences for g in gradients if g.occurrences is not None}:
+                batch.occurrences = torch.cat(
+                    [counted.get(at, torch.ones_like(ids)) for at, ids in by_table.items()]
+                )
         return [(batch, frozenset(found), None)]
 
     def _run(self, parts: list[_Part], forget_gradients: Callable[[], None]) -> None:
@@ -183,7 +185,12 @@ class Updater:
             for batch, tables, factors in parts:
                 saved, step = batch.saved, (self.recorder.rounds, tables)
                 counts = step not in self._counted
-                entries = self._cache.screen(saved.entries, tables, saved.faults.tensor, counts)
+                entries, repeats = saved.entries, batch.occurrences
+                if repeats is not None:  # the kernel counts one sighting for each entry
+                    entries = entries.repeat_interleave(repeats)
+                entries = self._cache.screen(entries, tables, saved.faults.tensor, counts)
+                if repeats is not None:
+                    entries = entries[repeats.cumsum(0) - 1]
                 self._counted = [*self._counted[-1:], step]  # a step has at most two parts
                 screened = replace(batch, saved=replace(saved, entries=entries), ordered=None)
                 admitted.append((screened, tables, factors))

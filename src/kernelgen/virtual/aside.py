@@ -6,6 +6,8 @@ from threading import Thread
 
 import torch
 
+from kernelgen.runtime.interrupts import uninterrupted
+
 
 class Aside:
     def __init__(self, device: torch.device, is_asynchronous: bool) -> None:
@@ -24,19 +26,29 @@ class Aside:
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
         is_emulated = self._is_asynchronous and self._stream is None
         if not self._is_asynchronous or (needs_thread and not is_emulated):
-            thread = Thread(target=self._run, args=(work, BaseException), name="kernelgen-prefetch")
-            thread.start()
-            self._thread = thread
+            self._start_thread(work)
         else:
             self._run(work, Exception)
 
     def join(self) -> None:
         """What the caller does next comes after the work."""
         if self._thread is not None:
-            self._thread.join()
+            self._join_thread(self._thread)
         if self._stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
         self._work, self.is_busy = None, False
+
+    @uninterrupted
+    def _start_thread(self, work: Callable[[], None]) -> None:
+        thread = Thread(target=self._run, args=(work, BaseException), name="kernelgen-prefetch")
+        thread.start()
+        self._thread = thread
+
+    @uninterrupted
+    def _join_thread(self, thread: Thread) -> None:
+        """Before Python 3.13, a thread passes for finished once a signal has ended a `join`."""
+        thread.join()
+        self._thread = None
 
     def _run(self, work: Callable[[], None], dropped: type[BaseException]) -> None:
         with (

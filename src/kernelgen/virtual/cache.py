@@ -114,6 +114,7 @@ class Cache:
         count = sum(batch.indices.numel() for batch in batches)
         waits = self._must_wait(count, count)
         self._recent_ids, found = max(self._recent_ids, count), []
+        self.stamp = next(_stamps)  # the last turn's rows are unpinned, even if this one fails
         fault, call = None, 0
         if faults is not None and not self.slabs.is_mirrored:
             fault, call = faults.tensor, faults.calls + 1
@@ -260,12 +261,18 @@ class Cache:
         if slabs.crosses_link and most >= _WORTH_ORDERING:
             stash_rows = min(most, _STASH_BYTES // slabs.stash_bytes)
         others = self._room.sent, stash_rows, purpose, is_aside
-        if self._stores and self._outlook.move_count:
-            self._carry_out_with_stores(slots, reads, others)
-        else:
-            self._admit(slots, None, *others)
-        if slabs.is_mirrored and purpose < Purpose.TRIM:
-            self._push_arrivals()
+        try:
+            if self._stores and self._outlook.move_count:
+                self._carry_out_with_stores(slots, reads, others)
+            else:
+                self._admit(slots, None, *others)
+            if slabs.is_mirrored and purpose < Purpose.TRIM:
+                self._push_arrivals()
+        except BaseException:
+            if slabs.is_mirrored:  # it may lack rows that have arrived, so the next call sends all
+                self.forget_slots()
+                slabs.outdate()
+            raise
 
     @atomic_no_grad
     def _carry_out_with_stores(

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from kernelgen.genscript.operators.virtual import GATE
-from kernelgen.stores.records import microseconds
 from kernelgen.stores.tensors import distinct
 from kernelgen.tables.saved_lookup import keys_of
 from kernelgen.virtual.cache import Cache
 from kernelgen.virtual.rows.cached import CachedRows
 
 Clock = Callable[[], float]
+_MOST_SECONDS = 2**63 // 10**6  # a row has its time in 64 bits of microseconds
 
 
 class Marking:
@@ -21,6 +21,7 @@ class Marking:
     def __init__(self, tables: Mapping[int, CachedRows], table_count: int) -> None:
         self._members = {index: rows.cache.member for index, rows in tables.items()}
         self._clocks = {index: rows.clock for index, rows in tables.items()}
+        self._times = dict.fromkeys(self._clocks.values(), 0)  # of the present step
         self._table_count = table_count
         self.screens = any(
             each.reads_zeros or each.admit_after > 1 for each in self._members.values()
@@ -28,6 +29,13 @@ class Marking:
         # Nothing is dropped, since a CUDA graph may hold it.
         self._masks: dict[tuple[frozenset[int], torch.device], Tensor] = {}
         self._by_clock: dict[frozenset[int], list[tuple[Clock, frozenset[int]]]] = {}
+
+    def read_clocks(self) -> None:
+        """Before the update, since a row that is updated and not marked would be lost."""
+        for clock in self._times:
+            if not abs(seconds := clock()) < _MOST_SECONDS:
+                raise ValueError(f"a table's clock must give seconds, got {seconds}")
+            self._times[clock] = round(seconds * 1e6)
 
     def screen(
         self, cache: Cache, entries: Tensor, trained: frozenset[int], fault: Tensor, counts: bool
@@ -57,11 +65,10 @@ class Marking:
                 (clock, frozenset(table for table in own if own[table] == clock))
                 for clock in dict.fromkeys(own.values())
             ]
-        marks = [
-            (self._mask(tables, cache.device), microseconds(clock))
+        return [
+            cache.mark(self._mask(tables, cache.device), entries, fault, self._times[clock])
             for clock, tables in self._by_clock[trained]
         ]
-        return [cache.mark(mask, entries, fault, time) for mask, time in marks]
 
     def _mask(self, tables: frozenset[int], device: torch.device) -> Tensor:
         if (mask := self._masks.get((tables, device))) is None:

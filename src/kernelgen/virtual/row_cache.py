@@ -109,6 +109,7 @@ class RowCache:
     @exclusive
     def attach(self, state: OptimizerState) -> None:
         """Virtual rows keep their states, so the optimizer takes over their step count too."""
+        self._placement.cache()  # a prefetch must end before its store changes layout
         for rows in self.tables.values():
             rows.check_states(state_fields(state, rows))
         self.saving.store_progress()
@@ -247,6 +248,7 @@ class RowCache:
     def step(self, update: Callable[[], bool], id_count: int) -> None:
         """`update` changes the slabs, and says whether other gradients are still waiting."""
         self._refuse_capture(self._store.device)
+        self._marking.read_clocks()
         with self.turns.streams:
             if not update():
                 self._cache().trim()
