@@ -87,7 +87,7 @@ TALLY = Record(
 CLOCK = Record(
     "Clock",
     "It is on the device, so that it runs in a graph. `outlook` is the address of an Outlook.",
-    ("stamp", "call", "move_count", "is_retired", "outlook"),
+    ("stamp", "move_count", "is_retired", "outlook"),
 )
 
 OUTLOOK = Record(
@@ -130,6 +130,7 @@ _CACHE = (
     _records(MOVE, "moves", "most_moves", Access.MUTATE),
     Tensor("leaders", INT32, ("most_moves",), doc="scratch: the position that moves each id in"),
     Tensor("seen", INT64, ("seen_count",), doc="scratch: a hash set of the ids that missed"),
+    Tensor("calls", INT64, (1,), Access.MUTATE, doc="how many have used that set"),
 )
 _PURPOSE = Scalar("purpose", INT32)
 _ENTRIES = Tensor("entries", INT64, ("id_count",))

@@ -1,7 +1,10 @@
 """The cache under churn, and what a GPU is promised: no waits, and graphs."""
 
+import gc
 import random
 import sys
+import threading
+import weakref
 from unittest.mock import patch
 
 import pytest
@@ -9,8 +12,9 @@ import torch
 
 from kernelgen import EmbeddingBags, HostTable, Table, VirtualTable, optim
 from kernelgen.fbgemm import ComputeDevice, EmbeddingLocation, SplitTableBatchedEmbeddingBagsCodegen
+from kernelgen.genscript.operators.virtual import CLOCK
 from kernelgen.virtual import cache
-from tests.virtual.rig import IDS, assert_same, contents, spread_ids, train, trained
+from tests.virtual.rig import IDS, assert_same, batch_for, contents, spread_ids, train, trained
 from tests.virtual.test_training import Twins, mixed_tables
 
 ROWS = len(IDS)
@@ -131,6 +135,29 @@ def test_memory_that_only_one_large_batch_needed_is_given_back(hardware):
     train(bags, optimizer, range(140))
     assert bags.engine.store.storage.flats[0].numel() < slab / 100
     assert_same(contents(bags), contents(trained([VirtualTable(8, "t")], range(140), hardware)[0]))
+
+
+def test_a_module_that_is_dropped_after_a_prefetch_frees_its_cache(hardware):
+    bags, optimizer = trained([VirtualTable(8, cache_rows=5)], range(2), hardware)
+    slabs = weakref.ref(bags.virtual_table(0).cache.current_cache().slabs)
+    gc.disable()
+    try:
+        bags.prefetch(*batch_for(bags, 2))
+        del bags, optimizer
+        for thread in threading.enumerate():
+            if thread.name == "kernelgen-prefetch":
+                thread.join()
+        assert slabs() is None
+    finally:
+        gc.enable()
+
+
+def test_a_new_optimizer_leaves_room_at_home_for_a_prefetchs_surplus(hardware):
+    bags = EmbeddingBags([VirtualTable(8, cache_rows=5)], device=hardware)
+    bags.prefetch(IDS.to(hardware), torch.tensor([0, ROWS], device=hardware))
+    optim.Adam(bags)
+    (slab,) = bags.virtual_table(0).cache.current_cache().slabs.all
+    assert slab.arena.room >= len(slab.directory) - 5
 
 
 def test_rows_that_are_used_often_outlast_a_stream_of_others(hardware):
@@ -255,3 +282,17 @@ def test_what_a_graph_cannot_hold_is_refused(hardware, table, message):
     batch = torch.arange(50, device=hardware), torch.tensor([0, 50], device=hardware)
     with pytest.raises(RuntimeError, match=message), torch.cuda.graph(torch.cuda.CUDAGraph()):
         bags(*batch)
+
+
+def test_the_counts_of_turns_and_calls_come_round(device):
+    twins = Twins(sharing_tables(), device, optim.RowwiseAdagrad)
+    twins.run([0], bags=12)
+    own = twins.cached.virtual_table(0).cache.current_cache()
+    own.slabs.clock[0, CLOCK.fields.index("stamp")] = 2**32 - 4
+    for step in (1, 2, 3):  # each finds what the one before it left under the same number
+        own._scratch["calls"][0] = step * 2**18 - 1
+        twins.backward(twins.forward(step), step)
+        twins.cached.prefetch(*twins.batch(step + 1)[::2])
+        twins.step()
+        own.ready()
+    twins.check()

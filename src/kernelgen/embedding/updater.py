@@ -56,7 +56,6 @@ class Updater:
         self.use_scaler(None)
         self.groups: list[ParamGroup] = []
         self.steps_begun = 0
-        self._counted: list[object] = []  # so that a step that is tried again counts no id twice
         self.refresh: Callable[[], Callable[[], None] | None] = lambda: None  # its engine's, weakly
         self._queued: Callable[[], object] = lambda: None  # the update that a running pass holds
         if in_backward:
@@ -183,15 +182,8 @@ class Updater:
         admitted = []
         try:
             for batch, tables, factors in parts:
-                saved, step = batch.saved, (self.recorder.rounds, tables)
-                counts = step not in self._counted
-                entries, repeats = saved.entries, batch.occurrences
-                if repeats is not None:  # the kernel counts one sighting for each entry
-                    entries = entries.repeat_interleave(repeats)
-                entries = self._cache.screen(entries, tables, saved.faults.tensor, counts)
-                if repeats is not None:
-                    entries = entries[repeats.cumsum(0) - 1]
-                self._counted = [*self._counted[-1:], step]  # a step has at most two parts
+                saved = batch.saved
+                entries = self._cache.screen(saved, batch.occurrences, tables, self.recorder.rounds)
                 screened = replace(batch, saved=replace(saved, entries=entries), ordered=None)
                 admitted.append((screened, tables, factors))
             return self._apply(admitted, forget_gradients)

@@ -62,7 +62,7 @@ class Arena:
     def converted(self, layout: RecordLayout) -> "Arena":
         """A copy for another optimizer, whose states are zeros."""
         arena, kept = Arena(layout, self._kernels, self.device), RecordLayout(layout.weights).words
-        if len(self.directory):
+        if self.directory.capacity:  # even an empty one is room that the slab counts on
             arena._grow(self.directory.capacity, self.directory)
             synchronize(self.device)
             for places in pieces(where(self.directory.occupied).cpu(), 1 << self._chunk_bits):

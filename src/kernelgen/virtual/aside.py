@@ -14,12 +14,14 @@ class Aside:
         self._device, self._is_asynchronous = device, is_asynchronous
         self._stream: torch.cuda.Stream | None = None
         self._thread: Thread | None = None
-        self._work: object = None  # it has tensors that the other stream may still be using
         self.is_busy = False
 
     def start(self, work: Callable[[], None], needs_thread: bool) -> None:
-        """`work` must leave no trace if it fails. Its error is dropped: the lookup will meet it."""
-        self._work, self.is_busy = work, True
+        """`work` must leave no trace if it fails. Its error is dropped: the lookup will meet it.
+
+        It must wait for any kernel that reads a tensor which only it holds.
+        """
+        self.is_busy = True
         if self._device.type == "cuda":
             # It goes first, since it needs few processors and much time.
             self._stream = self._stream or torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
@@ -36,7 +38,7 @@ class Aside:
             self._join_thread(self._thread)
         if self._stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
-        self._work, self.is_busy = None, False
+        self.is_busy = False
 
     @uninterrupted
     def _start_thread(self, work: Callable[[], None]) -> None:

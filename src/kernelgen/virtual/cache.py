@@ -1,6 +1,8 @@
 """Brings the rows of a batch into their slabs, for all of a module's tables at once."""
 
 import itertools
+import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,7 +15,7 @@ from kernelgen.genscript.operators.virtual import MOVE, PLENTY, Home, Purpose
 from kernelgen.runtime.devices import is_capturing, synchronize
 from kernelgen.runtime.faults import FaultRecord
 from kernelgen.runtime.interrupts import atomic_no_grad
-from kernelgen.runtime.memory import allocate
+from kernelgen.runtime.memory import allocate, drain
 from kernelgen.stores.background import on_one_thread
 from kernelgen.stores.manifest import StoreError
 from kernelgen.virtual import transfers
@@ -71,6 +73,8 @@ class Cache:
         self.stamp = self._oldest_held = next(_stamps)
         self._was_short = True  # of room, at the last prefetch
         self._prefetched = 0  # the stamp of the last turn that had a prefetch
+        if self.device.type == "cuda":  # before it frees the outlook, or what a prefetch is using
+            weakref.finalize(self, drain, self.device, os.getpid()).atexit = False
 
     def holds(self, stamp: int) -> bool:
         """Whether the turn that ended with this stamp still has its slots. Replays are not seen."""
@@ -317,6 +321,7 @@ class Cache:
                 "moves": allocate((most, len(MOVE.fields)), torch.int64, device),
                 "leaders": allocate((most,), torch.int32, device),
                 "seen": allocate((2 * most,), torch.int64, device).zero_(),
+                "calls": torch.zeros(1, dtype=torch.int64, device=device),
             }
             self._bound, self._scratch, self._most_ids = None, scratch, most
         kernels, records = slabs.kernels, slabs.records

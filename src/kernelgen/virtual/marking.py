@@ -26,6 +26,7 @@ class Marking:
         self.screens = any(
             each.reads_zeros or each.admit_after > 1 for each in self._members.values()
         )
+        self.counted: list[tuple[int, frozenset[int]]] = []
         # Nothing is dropped, since a CUDA graph may hold it.
         self._masks: dict[tuple[frozenset[int], torch.device], Tensor] = {}
         self._by_clock: dict[frozenset[int], list[tuple[Clock, frozenset[int]]]] = {}
@@ -38,7 +39,7 @@ class Marking:
             self._times[clock] = round(seconds * 1e6)
 
     def screen(
-        self, cache: Cache, entries: Tensor, trained: frozenset[int], fault: Tensor, counts: bool
+        self, cache: Cache, trained: frozenset[int], fault: Tensor, step: int, entries: Tensor
     ) -> Tensor:
         records, device = cache.slabs.records, cache.device
         screened: Tensor = cache.slabs.kernels.screen(
@@ -46,9 +47,11 @@ class Marking:
             self._gates_for(cache),
             self._mask(trained, device),
             entries.to(device),
-            counts,
+            (step, trained) not in self.counted,
             fault.to(device),
         )
+        if (step, trained) not in self.counted:
+            self.counted = [*self.counted[-1:], (step, trained)]  # a step has at most two parts
         if cache.slabs.is_mirrored:
             for table, slots in self._slots(cache, screened).items():
                 cache.slabs.of[table].push(slots)

@@ -5,16 +5,13 @@ outlook, how far that lets it go.
 """
 
 import ctypes
-import os
 import time
-import weakref
 
 import torch
-from torch import Tensor
 
 from kernelgen.genscript.operators.virtual import DEMAND, OUTLOOK, PLENTY, Home
 from kernelgen.runtime.devices import synchronize
-from kernelgen.runtime.memory import drain, total_memory
+from kernelgen.runtime.memory import total_memory
 from kernelgen.virtual.slabs import Slabs
 
 # Room is made for this many batches, once less than half of that is left. It may take this part of
@@ -33,10 +30,6 @@ class Room:
         self.sent = 0  # the ids of all calls so far
         self._is_gpu, self._memory = slabs.device.type == "cuda", total_memory(slabs.device)
         self._affordable_ids: int | None = None
-        if self._is_gpu:
-            weakref.finalize(
-                self, _release, slabs.outlook, slabs.device, os.getpid()
-            ).atexit = False
 
     def wait(self) -> Outlook:
         if self._is_gpu:
@@ -90,8 +83,3 @@ def unprepared_graph() -> RuntimeError:
         "a CUDA graph needs a cache with a slot for every id of its step. Run one step of that "
         "size before the capture, or give the host tables more cache_rows"
     )
-
-
-def _release(outlook: Tensor, device: torch.device, process: int) -> None:
-    """Keeps the outlook until no kernel can write to it."""
-    drain(device, process)

@@ -122,6 +122,7 @@ class RowCache:
             virtual.rule = state.rule
         self._placement.lender.state = self.saving.state = state
         self._placement.note_change()
+        self._marking.counted = []  # each optimizer numbers its own steps
         self.saving.resume()
         self._placement.cache()
 
@@ -228,11 +229,17 @@ class RowCache:
         return self._marking.screens
 
     def screen(
-        self, entries: Tensor, trained: frozenset[int], fault: Tensor, counts: bool
+        self, saved: SavedLookup, occurrences: Tensor | None, trained: frozenset[int], step: int
     ) -> Tensor:
-        """Count the ids that have no row, and leave out those that are not admitted yet."""
+        """Count the ids that have no row, and leave out those that are not admitted yet.
+
+        An entry stands for so many `occurrences`, or one. A `step` that comes again counts nothing.
+        """
         self.saving.note_step()
-        return self._marking.screen(self._cache(), entries, trained, fault, counts)
+        screen = partial(self._marking.screen, self._cache(), trained, saved.faults.tensor, step)
+        if occurrences is None:
+            return screen(saved.entries)
+        return screen(saved.entries.repeat_interleave(occurrences))[occurrences.cumsum(0) - 1]
 
     def drop_unborn(self) -> None:
         """After a step failed. `screen` may have drawn rows that must still read as zeros."""
