@@ -52,8 +52,8 @@ SLAB = Record(
     "Slab",
     "`row_ids` and `chunks` are addresses. Each chunk of an arena has 2^chunk_bits records.",
     (
-        *("home", "capacity", "limit", "row_ids", "table", "column_count", "width", "weights_type"),
-        *("chunks", "chunk_bits", "record_bytes"),
+        *("home", "capacity", "most", "limit", "row_ids", "table", "column_count", "width"),
+        *("weights_type", "chunks", "chunk_bits", "record_bytes"),
     ),
 )
 

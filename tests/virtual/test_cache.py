@@ -102,6 +102,15 @@ def test_a_bad_id_is_not_taken_for_a_slot_of_a_shared_slab(device, bad_id):
     assert bags(*batch)[0, :4].tolist() == [0] * 4 and bags.skipped_ids == 1
 
 
+def test_a_bad_id_is_not_taken_for_a_slot_that_its_own_lookup_adds(device, monkeypatch):
+    monkeypatch.setattr("kernelgen.virtual.room._MEMORY_SHARE", 2**62)  # so it grows after `find`
+    tables = [HostTable(10, 4, cache_rows=1), HostTable(100, 4, cache_rows=1)]
+    ids = torch.cat([torch.tensor([20]), torch.arange(50)]).to(device)
+    bags = EmbeddingBags(tables, device=device, bad_ids="skip")
+    output = bags(ids, torch.tensor([0, 1, 51], device=device))
+    assert output[0, :4].tolist() == [0] * 4 and bags.skipped_ids == 1
+
+
 @pytest.mark.parametrize("location", ["MANAGED", "MANAGED_CACHING"])
 def test_updates_in_backward_take_any_number_of_lookups(hardware, location):
     computer = ComputeDevice["CPU" if hardware.type == "cpu" else "CUDA"]

@@ -136,6 +136,7 @@ class Slab:
         return SLAB.row(
             home=self.home,
             capacity=self.capacity,
+            most=self.most,
             limit=self.limit,
             row_ids=self.columns[IDS].data_ptr(),
             table=next(iter(self.members)),
