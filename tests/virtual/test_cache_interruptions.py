@@ -100,6 +100,16 @@ def test_rows_that_did_not_reach_a_mirror_are_sent_again(mirrored, monkeypatch):
     twins.run(range(20, 23))
 
 
+def test_a_host_cache_that_fails_to_keep_a_row_does_not_hide_it(hardware, places, monkeypatch):
+    table = places.table(BackendType.DRAM_SSD, cache_rows=30, device_rows=6)
+    twins = Twins([table], hardware, written=len(IDS))
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Slab, "write", Mock(side_effect=MemoryError))
+        twins.forward(0)
+    twins.run(range(2))
+    twins.cached.close()
+
+
 def test_an_optimizer_is_attached_after_a_prefetch_has_ended(hardware, places, monkeypatch):
     table = places.table(BackendType.DRAM_SSD, cache_rows=60, device_rows=10)
     bags = EmbeddingBags([table], device=hardware)

@@ -58,10 +58,15 @@ class TableCache(Store):
         shape = torch.tensor([0, 0, self.table], device=cache.device)
         for part, values in zip(pieces(ids, size), pieces(records, size), strict=True):
             batch = Ids(part.to(cache.device).contiguous(), shape[:2], shape[2:])
-            ((slots, _),) = cache.resolve([batch], is_write=True)
-            slab.write(slots, values)
-            if is_dirty:
-                slab.directory.dirty[slots] = True
+            try:
+                ((slots, _),) = cache.resolve([batch], is_write=True)
+                slab.write(slots, values)
+                if is_dirty:
+                    slab.directory.dirty[slots] = True
+            except BaseException:  # a slot that was not filled would hide the row in the store
+                cache.forget_slots()
+                slab.directory.vacate(where(slab.directory.occupied & ~slab.directory.dirty))
+                raise
         cache.trim(waits_for_stores=False)
 
     def write(self, ids: Tensor, records: Tensor) -> None:
