@@ -3,12 +3,12 @@
 Ids follow a power law, and about a third of a batch's distinct ids have never been seen.
 """
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 
 import click
 import torch
@@ -42,9 +42,10 @@ class Traffic:
         is_small = device.type == "cpu"
         return replace(self, rows=self.rows // 10, bags=self.bags // 8) if is_small else self
 
-    def batches(self, device: torch.device) -> list[Tensor]:
+    def batches(self, device: torch.device, first_seed: int = 0) -> list[Tensor]:
         count = self.tables * self.bags * self.length
-        generators = (torch.Generator(device).manual_seed(at) for at in range(self.steps + 1))
+        seeds = range(first_seed, first_seed + self.steps + 1)
+        generators = map(torch.Generator(device).manual_seed, seeds)
         return [draw_ids(count, self.rows, EXPONENT, generator) for generator in generators]
 
     def __str__(self) -> str:
@@ -101,7 +102,7 @@ class Run:
     ) -> list[float]:
         """Of each step in the second half, by when the caches are full."""
         times = []
-        for ids, upcoming in pairwise(batches):
+        for ids, upcoming in itertools.pairwise(batches):
             synchronize(self._device)
             start = time.perf_counter()
             self.step(ids, upcoming if prefetches else None, work)
@@ -131,18 +132,24 @@ def _repeated(kernel: Work, device: torch.device) -> Work:
 
 def print_hidden_shares(shape: Traffic, kinds: dict[str, Kind], device: torch.device) -> None:
     """How much of the time that misses add to a step is gone when it prefetches."""
-    batches = shape.batches(device)
+    batches, works = shape.batches(device), dense_works(device)
+    resident = Run(shape, KINDS["DRAM, growing"], device)
+    floors = {
+        title: statistics.median(resident.microseconds(batches[:1] * 30, work=work))
+        for title, work in works.items()
+    }
     print_header("Kind", "Beside 10 ms of", "No misses, µs", "Misses", "With prefetch", "Hidden")
-    for title, work in dense_works(device).items():
-        hits = Run(shape, KINDS["DRAM, growing"], device).microseconds(batches[:1] * 30, work=work)
-        for name, kind in kinds.items():
-            times = []
-            for prefetches in (False, True):
-                run = Run(shape, kind, device)
-                times.append(statistics.median(run.microseconds(batches, prefetches, work)))
-                run.bags.close(commit=False)
-            (plain, ahead), floor = times, statistics.median(hits)
-            print_row(name, title, floor, plain, ahead, f"{(plain - ahead) / (plain - floor):.0%}")
+    for name, kind in kinds.items():
+        run, seeds = Run(shape, kind, device), itertools.count(len(batches), len(batches))
+        run.microseconds(batches)
+        for title, work in works.items():
+            plain, ahead = (
+                statistics.median(run.microseconds(shape.batches(device, next(seeds)), each, work))
+                for each in (False, True)
+            )
+            hidden = (plain - ahead) / (plain - floors[title])
+            print_row(name, title, floors[title], plain, ahead, f"{hidden:.0%}")
+        run.bags.close(commit=False)
 
 
 def steps(device: torch.device) -> None:
