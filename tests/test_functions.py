@@ -108,7 +108,12 @@ print(all(map(torch.equal, torch.export.load("{tmp_path}/program.pt2").module()(
 
 
 INPUTS = "q k v g beta A_log dt_bias cu_seqlens initial_state"
+DRAW = (
+    "values logits temperature shared_temperature top_k shared_top_k top_p shared_top_p "
+    "min_p shared_min_p joint indices seed shared_seed offset shared_offset"
+)
 RELEASED = {
+    **dict.fromkeys(("sampling_draw", "sampling_draw_with_valid", "sampling_strict_draw"), DRAW),
     "delta_rule": f"{INPUTS} scale normalize beta_limit v_first is_chunked keep_state",
     "delta_rule_trained": f"{INPUTS} scale normalize beta_limit v_first is_chunked keep_state",
     "delta_rule_update": f"{INPUTS} state_pool state_indices scale normalize beta_limit v_first",

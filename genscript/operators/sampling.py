@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from kernelgen.genscript.arguments import Access, Argument, Entry, Limit, Scalar, Tensor
 from kernelgen.genscript.dtypes import BOOL, FLOATS, FP32, INDICES, INT64, DType
+from kernelgen.genscript.faults import FAULT_ARGUMENT, FaultCodes
 from kernelgen.genscript.signatures import Result, Signature, TypeOf
 from kernelgen.genscript.variant import Operator, Selection, Variant
 
@@ -17,6 +18,23 @@ MAX_VOCABULARY = 2**30
 # So that a launch has fewer than 2^31 blocks. Offsets are 64-bit.
 MAX_ROWS = 2**30  # and draws
 MAX_VALUES = 2**38
+
+
+class FaultCode(FaultCodes):
+    """Why a draw has no token. The position is its row, or for `BAD_INDEX` the draw itself."""
+
+    BAD_INDEX = 1, IndexError, "indices[{position}] is {value}, but there are {subject} rows"
+    BAD_TEMPERATURE = 2, ValueError, "temperature[{position}] must be finite and not negative"
+    BAD_TOP_K = 3, ValueError, "top_k[{position}] must be -1 or more (-1 and 0 keep every token)"
+    BAD_TOP_P = 4, ValueError, "top_p[{position}] must be from 0 to 1"
+    BAD_MIN_P = 5, ValueError, "min_p[{position}] must be from 0 to 1"
+    # FlashInfer gives token 0 for these rows, so only a strict draw reports them.
+    BAD_ROW = 6, ValueError, "logits contains NaN or +inf in row {position}"
+    EMPTY_ROW = 7, ValueError, "logits is -inf throughout row {position}, so no token can be drawn"
+
+
+# The entries that draw tokens, with the highest fault code that each reports.
+HIGHEST_CODES = {"draw": 0, "checked_draw": FaultCode.BAD_MIN_P, "strict_draw": FaultCode.EMPTY_ROW}
 
 _CALLED = "{'logits' if logits else 'probs'}"  # This is what the public functions call `values`.
 _ROW_LIMITS = (
@@ -59,6 +77,9 @@ class Sampler(Variant):
 
     values: DType
 
+    fault_codes = FaultCode
+    draws = HIGHEST_CODES
+
     @property
     def name(self) -> str:
         return f"sampler_{self.values}"
@@ -75,10 +96,10 @@ class Sampler(Variant):
             Tensor("values", self.values, shape, strided=True),
             Scalar("logits", BOOL, doc="or else probabilities, which need not sum to 1"),
             *_setting("temperature", (FP32,), "rows", "of logits; 0 is greedy"),
-            *_setting("top_k", INDICES, "rows", "0 keeps all"),
+            *_setting("top_k", INDICES, "rows", "0 and -1 keep all"),
             *_setting("top_p", (FP32,), "rows", "1 keeps all"),
         )
-        draws = (
+        drawing = (
             *_setting("min_p", (FP32,), "rows", "0 keeps all"),
             Scalar("joint", BOOL, doc="whether top-p shares out the row, or what top-k kept"),
             # Not an output: Inductor 2.11 fails on an operator that returns a tensor while another,
@@ -90,6 +111,16 @@ class Sampler(Variant):
             *_setting("offset", (INT64,), "offset_count", "one, or one for each draw"),
         )
         draw = "Draw tokens in proportion to their probability, among those that the filters keep."
+        draws = (
+            Entry(
+                name,
+                draw,
+                (*rows, *drawing, FAULT_ARGUMENT) if reports else (*rows, *drawing),
+                workspace=True,
+                limits=_DRAW_LIMITS,
+            )
+            for name, reports in self.draws.items()
+        )
         filters = (
             Entry(
                 name,
@@ -100,12 +131,13 @@ class Sampler(Variant):
             )
             for name, output in self.filters.items()
         )
-        return (Entry("draw", draw, (*rows, *draws), workspace=True, limits=_DRAW_LIMITS), *filters)
+        return (*draws, *filters)
 
     @property
     def signatures(self) -> Mapping[Signature, str]:
         return {
-            DRAW: "draw",
+            DRAW: "checked_draw",
+            STRICT_DRAW: "strict_draw",
             DRAW_WITH_VALID: "draw",
             FILTER: f"filter_to_{self.values}",
             FILTER_TO_FP32: "filter_to_fp32",
@@ -128,10 +160,12 @@ DRAW = Signature(
     results=(Result("tokens", like="indices"),),
     converted=("values",),
     defaults={"draws": "rows if indices is None else indices.shape[0]"},
+    faults=FaultCode,
 )
+STRICT_DRAW = replace(DRAW, name="sampling_strict_draw")
 # This is not a flag of `DRAW`, since an operator that returns one tensor is quicker than a list.
 DRAW_WITH_VALID = replace(
-    DRAW, name="sampling_draw_with_valid", results=(*DRAW.results, Result("valid"))
+    DRAW, name="sampling_draw_with_valid", results=(*DRAW.results, Result("valid")), faults=None
 )
 FILTER = replace(
     DRAW,
@@ -139,6 +173,7 @@ FILTER = replace(
     parameters=(*_ROWS, "mask"),
     results=(Result("output"),),
     defaults={},
+    faults=None,
 )
 FILTER_TO_FP32 = replace(FILTER, name="sampling_filter_to_fp32")
 

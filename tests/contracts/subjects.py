@@ -392,6 +392,11 @@ class Softmax(Subject):
 
 
 class Sample(Softmax):
+    fault = Mistake("logits", replacing(7, torch.nan), ValueError, "row 7")
+
+    def check(self):
+        sampling.check()
+
     @staticmethod
     def function(logits, temperature, seed):
         return sampling.sample(logits, temperature=temperature, top_k=50, top_p=0.9, seed=seed)

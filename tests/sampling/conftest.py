@@ -4,7 +4,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from kernelgen import UnsupportedToolchain
+from kernelgen import UnsupportedToolchain, sampling
 from kernelgen.runtime import dispatch
 from kernelgen.runtime.devices import backend_for
 from tests.simulation import forget_chosen_kernels
@@ -15,6 +15,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "tests/sampling/" in item.nodeid:
             item.add_marker(pytest.mark.filterwarnings("error:kernelgen.sampling uses plain torch"))
+
+
+@pytest.fixture(autouse=True)
+def no_fault_is_left():
+    yield
+    sampling.check()
 
 
 @pytest.fixture

@@ -181,7 +181,7 @@ def test_a_bad_row_is_flagged_and_leaves_the_others_alone(device, bad):
     ("name", "values"),
     [
         ("temperature", [math.nan, -1, math.inf, 1]),
-        ("top_k", [-1, -(2**32), -(2**63), 2**32]),
+        ("top_k", [-2, -(2**32), -(2**63), 2**32]),
         ("top_p", [math.nan, -0.1, 1.5, 1]),
         ("min_p", [math.nan, -0.1, 1.5, 1]),
         ("indices", [-1, 4, 2**40, 3]),

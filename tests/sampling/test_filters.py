@@ -128,7 +128,7 @@ def test_extreme_logits_and_both_zeros(device):
 
 def test_bad_rows_become_nan_and_empty_rows_stay_empty(device):
     probs = torch.tensor([[0.5, math.nan], [0.5, -1], [0, 0], [0.75, 0.25], [0.75, 0.25]])
-    top_k = torch.tensor([1, 1, 1, -1, 1], device=device)
+    top_k = torch.tensor([1, 1, 1, -2, 1], device=device)
     actual = sampling.top_k_renorm_probs(probs.to(device), top_k).nan_to_num(9)
     assert actual.tolist() == [[9, 9], [9, 9], [0, 0], [9, 9], [1, 0]]
 

@@ -29,7 +29,7 @@ LOGITS = torch.zeros(3, 5)
         ("top_p", torch.ones(3, device="meta"), ValueError),
         ("top_p", np.ones(3), TypeError),
         ("min_p", -0.1, ValueError),
-        ("top_k", -1, ValueError),
+        ("top_k", -2, ValueError),
         ("top_k", 2.5, TypeError),
         ("top_k", torch.ones(3), TypeError),
         ("top_k", np.ones(3, int), TypeError),

@@ -34,7 +34,7 @@ def monitor_for(codes: type[FaultCodes]) -> FaultMonitor:
 class Dispatcher:
     """`fallback` stands in where the backend's toolchain is unsupported.
 
-    It takes the entry's arguments by name, results included, and has no faults to report.
+    It takes the entry's arguments by name, results and any `fault` included.
     """
 
     def __init__(self, signature: Signature, fallback: Callable[..., None] | None = None) -> None:
@@ -90,8 +90,14 @@ class Dispatcher:
         assert self._fallback is not None
         shapes = Shapes(call, self.by_name(values))
         inputs, results = shapes.checked_inputs(), shapes.new_results()
+        if call.has_fault:
+            record = self._faults.record(shapes.device)
+            record.begin_call()
+            inputs["fault"] = record.tensor
         with torch.no_grad():
             self._fallback(**inputs, **results)
+        if call.has_fault:
+            record.poll()
         first, *others = results.values()
         return (first, *others) if others else first
 

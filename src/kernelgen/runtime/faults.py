@@ -179,6 +179,22 @@ class FaultMonitor:
         return made[0] if made else new()
 
 
+def report_first(
+    fault: Tensor, codes: Tensor, subject: int, positions: Tensor, values: Tensor
+) -> None:
+    """A kernel's `report` in plain torch, for the first code that is not 0. It does not wait."""
+    if not len(codes):
+        return
+    first = (codes != 0).byte().argmax(0, keepdim=True)
+    found = {"code": codes[first], "position": positions[first], "value": values[first]}
+    found["subject"] = torch.full_like(first, subject)
+    is_clear = fault[FAULT.fields.index("code")] == 0
+    for name, number in found.items():
+        field = fault.narrow(0, FAULT.fields.index(name), 1)
+        field.copy_(number.where(is_clear, field))
+    copy_to_mailbox(fault)
+
+
 def copy_to_mailbox(fault: Tensor) -> None:
     """For a chip whose kernels cannot write to host memory. It does not wait for the device."""
     if (record := _records.get((fault.device, fault.data_ptr()))) is not None:

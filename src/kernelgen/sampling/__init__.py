@@ -8,10 +8,11 @@ is a number, or a tensor with one for each row. Values that tie at a threshold a
 from torch import Generator, Tensor
 
 from kernelgen.sampling import aiter
-from kernelgen.sampling.calls import Drawn, draw, filter_rows, is_joint
+from kernelgen.sampling.calls import Drawn, check, draw, filter_rows, is_joint
 
 __all__ = [
     "aiter",
+    "check",
     "min_p_sampling_from_probs",
     "sample",
     "sampling_from_logits",
@@ -45,6 +46,8 @@ def sample(
 
     Temperature 0 takes the first of the largest logits. A row with a seed of its own draws the same
     token wherever it stands in the batch; pass its token count as `offset` to move it along.
+    A `top_k` of -1 or 0 keeps every token. A row that no token can be drawn from raises, on an
+    accelerator in a later draw or in `check`, unless `return_valid` asks for it to be flagged.
     """
     return draw(
         "logits",
@@ -59,6 +62,7 @@ def sample(
         top_k=top_k,
         top_p=top_p,
         min_p=min_p,
+        strict=True,
     )
 
 

@@ -12,9 +12,12 @@ from kernelgen.genscript.operators.sampling import (
     FILTER,
     FILTER_TO_FP32,
     MAX_VOCABULARY,
+    STRICT_DRAW,
+    FaultCode,
 )
 from kernelgen.runtime.checks import choice
 from kernelgen.runtime.conform import check_tensor
+from kernelgen.runtime.dispatch import monitor_for
 from kernelgen.runtime.functions import Function
 from kernelgen.sampling import fallback
 from kernelgen.sampling.seeds import fresh_seed
@@ -26,10 +29,16 @@ Threshold: TypeAlias = Tensor | float | None
 _NUMBERS = (float, int, Real)  # `Real` covers NumPy's numbers, but is slow to ask.
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
-_draw = Function(DRAW, fallback=fallback.draw).call
+_draw = Function(DRAW, fallback=fallback.checked_draw).call
+_strict_draw = Function(STRICT_DRAW, fallback=fallback.strict_draw).call
 _draw_with_valid = Function(DRAW_WITH_VALID, fallback=fallback.draw).call
 _filter = Function(FILTER, fallback=fallback.filter_rows).call
 _filter_to_fp32 = Function(FILTER_TO_FP32, fallback=fallback.filter_rows).call
+
+
+def check() -> None:
+    """Wait for the devices, and raise if one of this thread's draws had bad input."""
+    monitor_for(FaultCode).check()
 
 
 def draw(
@@ -46,8 +55,12 @@ def draw(
     top_p: Threshold = None,
     min_p: Threshold = None,
     joint: bool = False,
+    strict: bool = False,
 ) -> Drawn:
-    """`name` is "logits" or "probs": what the values are, and what errors call them."""
+    """`name` is "logits" or "probs": what the values are, and what errors call them.
+
+    Without `return_valid` a bad setting or index is a fault, and with `strict` so is a bad row.
+    """
     call = _rows(name, values, temperature, top_k, top_p)
     call["min_p"], call["shared_min_p"] = _real("min_p", min_p, values, 0.0, 1.0)
     if seed is None:
@@ -57,8 +70,9 @@ def draw(
     call["seed"], call["shared_seed"] = _seed("seed", seed)
     call["offset"], call["shared_offset"] = _seed("offset", offset)
     call["joint"], call["indices"] = joint, indices
-    drawn = _draw_with_valid(**call) if return_valid else _draw(**call)
+    drawn = (_draw_with_valid if return_valid else _strict_draw if strict else _draw)(**call)
     if check_nan and values.isnan().any():  # This allocates, so it follows the check of limits.
+        monitor_for(FaultCode).poll()  # or the next call would raise the kernel's report of it
         raise ValueError(f"{name} contains NaN")
     return drawn
 
@@ -124,8 +138,8 @@ def _count(name: str, setting: Threshold, values: Tensor) -> tuple[Tensor | None
     if isinstance(setting, Tensor):
         return _per_row(setting, values), 0
     count = _integer(name, setting)
-    if count < 0:
-        raise ValueError(f"{name} must not be negative (0 keeps every token), got {count}")
+    if count < -1:
+        raise ValueError(f"{name} must be -1 or more (-1 and 0 keep every token), got {count}")
     return None, min(count, MAX_VOCABULARY)
 
 

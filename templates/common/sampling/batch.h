@@ -37,14 +37,18 @@ struct Row : Tiling {
   KERNELGEN_INLINE int end_of(int tile) const { return minimum(start_of(tile + 1), size); }
 };
 
+KERNELGEN_INLINE bool is_share(float value) { return value >= 0 && value <= 1; }
+
 struct Rule {
   bool logits, joint;
   float temperature, top_p, min_p;
-  int top_k;  // 0 if it drops nothing
+  int top_k;  // 0 if it drops nothing, and negative if it is out of range
 
+  KERNELGEN_INLINE bool has_good_temperature() const {
+    return temperature >= 0 && temperature <= FLT_MAX;
+  }
   KERNELGEN_INLINE bool is_valid() const {
-    return temperature >= 0 && temperature <= FLT_MAX && top_k >= 0 && top_p >= 0 && top_p <= 1 &&
-           min_p >= 0 && min_p <= 1;
+    return has_good_temperature() && top_k >= 0 && is_share(top_p) && is_share(min_p);
   }
 
   // Of a row's largest value, which is infinite if the row holds a bad one.
@@ -93,7 +97,7 @@ struct Batch {
 
   KERNELGEN_INLINE Rule rule(int64_t index) const {
     const int64_t k = top_k ? read_index(top_k, top_k_type, index) : shared_top_k;
-    const int useful_k = k >= tiling.size ? 0 : maximum(k, -1);
+    const int useful_k = k >= tiling.size || k == -1 ? 0 : maximum(k, -1);
     return {logits, joint, temperature[index], top_p[index], min_p[index], useful_k};
   }
 };
@@ -106,32 +110,57 @@ Batch<T> batch_to_draw_from(const DrawArgs& args) {
   return batch;
 }
 
-// The row that a draw reads, or a negative number if there is no such row.
-template <class DrawArgs>
-KERNELGEN_INLINE int64_t row_of(const DrawArgs& args, int64_t draw) {
-  const int64_t row = args.indices ? read_index(args.indices, args.indices_type, draw) : draw;
-  return row < args.rows ? row : -1;
-}
+// A draw fails with one of these in place of its token.
+constexpr int kNoToken = -1, kBadValue = -2;
 
-// The source of all of a draw's randomness. With a seed of its own, its position has no say.
-template <class DrawArgs>
-KERNELGEN_INLINE uint64_t key_of_draw(const DrawArgs& args, int64_t draw) {
-  const bool own_seed = args.seed_count > 1, own_offset = args.offset_count > 1;
-  const int64_t seed = args.seed ? args.seed[own_seed ? draw : 0] : args.shared_seed;
-  const int64_t offset = args.offset ? args.offset[own_offset ? draw : 0] : args.shared_offset;
-  return mix(mix(mix(0, seed), offset), own_seed ? 0 : draw);
-}
+// A call's draws, whichever entry it came through.
+struct Draws {
+  int64_t count, rows;
+  const void* indices;
+  const int64_t *seed, *offset;
+  int64_t shared_seed, shared_offset;
+  void* tokens;
+  bool* valid;
+  int indices_type, tokens_type;
+  bool own_seed, own_offset;
 
-constexpr int kNoToken = -1;
+  template <class Args>
+  explicit Draws(const Args& args)
+      : count(args.draws),
+        rows(args.rows),
+        indices(args.indices),
+        seed(args.seed),
+        offset(args.offset),
+        shared_seed(args.shared_seed),
+        shared_offset(args.shared_offset),
+        tokens(args.tokens),
+        valid(args.valid),
+        indices_type(args.indices_type),
+        tokens_type(args.tokens_type),
+        own_seed(args.seed_count > 1),
+        own_offset(args.offset_count > 1) {}
 
-template <class DrawArgs>
-KERNELGEN_INLINE void store_draw(const DrawArgs& args, int64_t draw, int token) {
-  if (args.tokens_type) {
-    static_cast<int64_t*>(args.tokens)[draw] = maximum(token, 0);
-  } else {
-    static_cast<int32_t*>(args.tokens)[draw] = maximum(token, 0);
+  KERNELGEN_INLINE int64_t index_of(int64_t draw) const {
+    return indices ? read_index(indices, indices_type, draw) : draw;
   }
-  if (args.valid) args.valid[draw] = token != kNoToken;
-}
+
+  KERNELGEN_INLINE bool is_row(int64_t index) const { return index >= 0 && index < rows; }
+
+  // The source of all of a draw's randomness. With a seed of its own, its position has no say.
+  KERNELGEN_INLINE uint64_t key_of(int64_t draw) const {
+    const int64_t its_seed = seed ? seed[own_seed ? draw : 0] : shared_seed;
+    const int64_t its_offset = offset ? offset[own_offset ? draw : 0] : shared_offset;
+    return mix(mix(mix(0, its_seed), its_offset), own_seed ? 0 : draw);
+  }
+
+  KERNELGEN_INLINE void store(int64_t draw, int token) const {
+    if (tokens_type) {
+      static_cast<int64_t*>(tokens)[draw] = maximum(token, 0);
+    } else {
+      static_cast<int32_t*>(tokens)[draw] = maximum(token, 0);
+    }
+    if (valid) valid[draw] = token >= 0;
+  }
+};
 
 }  // namespace kernelgen

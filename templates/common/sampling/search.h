@@ -102,7 +102,8 @@ KERNELGEN_INLINE int draw_by_rejection(Team& team, float floor, Amount total, Am
 
 template <class Team>
 KERNELGEN_INLINE int draw_token(Team& team, const Rule& rule, uint64_t key) {
-  if (!rule.is_valid() || !rule.admits(team.top) || team.top == team.row.nothing) return kNoToken;
+  if (!rule.admits(team.top)) return kBadValue;
+  if (!rule.is_valid() || team.top == team.row.nothing) return kNoToken;
   if (rule.temperature == 0) return team.best_in_tile(team.first_top_tile(), team.top, First{});
 
   float floor = top_k_cutoff(team, rule.top_k);
