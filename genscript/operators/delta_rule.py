@@ -28,6 +28,9 @@ CHUNK_SIZES = (16, 32, 64)
 NORM_EPSILON = 1e-6
 # exp of this is 0 in fp32. Raising lower gates to it keeps their sums finite and exact.
 LOWEST_GATE = -128.0
+# Below this, softplus is exp in fp32. A gate moves the rest of a lower input into the exponent of
+# its rate, or a softplus that underflows could meet a rate that overflows.
+SOFTPLUS_TAIL = -20.0
 PADDING_SLOT = -1
 
 
@@ -38,7 +41,7 @@ class FaultCode(FaultCodes):
         1,
         ValueError,
         "cu_seqlens[{position}] is {value}, but cu_seqlens must start at 0, never decrease, and "
-        "end at the number of tokens, {subject}",
+        "stay within the number of tokens, {subject}",
     )
     BAD_SLOT = (
         2,
@@ -141,6 +144,7 @@ class DeltaRule(Variant):
 
     norm_epsilon = NORM_EPSILON
     lowest_gate = LOWEST_GATE
+    softplus_tail = SOFTPLUS_TAIL
     padding_slot = PADDING_SLOT
     fault_codes = FaultCode
 
@@ -167,6 +171,12 @@ class DeltaRule(Variant):
     @property
     def key_tile(self) -> int:
         return _tile(self.key_size)
+
+    @property
+    def token_results(self) -> list[Tensor]:
+        """What the kernel writes for each token, and sets to zero for padding."""
+        written = (each for each in self.entries[0].tensors if each.access is not Access.READ)
+        return [each for each in written if each.shape[:3] == PER_TOKEN]
 
     def block_of(self, size: int, triton: TritonTraits) -> int:
         """The part of a vector that a Triton task holds while it works within a chunk."""

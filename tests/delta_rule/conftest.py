@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from kernelgen import delta_rule
 from kernelgen.genscript.backends import HIP
@@ -16,3 +17,11 @@ def simulated_triton(request):
     else:
         yield
     delta_rule.check()
+
+
+@pytest.fixture
+def results_start_as_nan():
+    """Fresh memory is often zero already."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -125,6 +125,24 @@ def repeat_one_key(inputs, beta=0.9):
     }
 
 
+def with_extreme_gates(inputs):
+    """For four heads, in which a factor of the gate is 0 or infinite in fp32."""
+    raw = torch.randn_like(inputs["g"])
+    raw[:, :, :2] -= torch.tensor([103.0, 203.0], device=raw.device)  # so these gates are mild
+    raw[:, 1::16, 0], raw[:, 1::16, 1] = 5, -3e38
+    raw[:, :, 2], raw[:, :, 3] = 3e38, -3e38  # their sums with dt_bias overflow
+    beta = torch.randn_like(raw)
+    beta[:, 1::8], beta[:, 2::8] = 3e38, -3e38
+    return inputs | {
+        "g": raw,
+        "beta": beta,
+        "A_log": raw.new_tensor([100, 200, -200, 200]),
+        "dt_bias": raw.new_tensor([0, 0, 3e38, -3e38]),
+        "use_gate_in_kernel": True,
+        "use_beta_sigmoid_in_kernel": True,
+    }
+
+
 def slice_from_nan(tensor, margin):
     """The same values, in the middle of a buffer in which every axis is longer."""
     buffer = tensor.new_full([size + 2 * margin for size in tensor.shape], torch.nan)

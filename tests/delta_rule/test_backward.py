@@ -10,6 +10,7 @@ from tests.delta_rule.oracle import (
     repeat_one_key,
     slice_from_nan,
     token_loop,
+    with_extreme_gates,
 )
 
 
@@ -44,6 +45,14 @@ def test_through_the_gate_and_beta_in_the_kernel(hardware, rule):
     inputs |= {"dt_bias": torch.randn(4, device=hardware) - 3, "use_gate_in_kernel": True}
     inputs |= {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}
     assert_gradients_match(rule, inputs)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes"), [(torch.float32, (48, 40)), (torch.bfloat16, (64, 128))], ids=str
+)
+def test_gate_inputs_at_the_ends_of_fp32(device, dtype, sizes):
+    inputs = make_inputs(device, [37], dtype, sizes, heads=(1, 4))
+    assert_gradients_match(chunk_gated_delta_rule, with_extreme_gates(inputs))
 
 
 def test_one_input_and_no_states(hardware):

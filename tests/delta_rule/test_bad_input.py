@@ -11,8 +11,9 @@ from tests.delta_rule.test_forward import BF16, BOTH_FORMS
 @BOTH_FORMS
 @pytest.mark.parametrize(
     ("offsets", "position"),
-    [([0, 3, 2, 4], 2), ([0, 1, 2, 5], 3), ([0, 1, 2, 3], 3), ([1, 1, 2, 4], 0)]
-    + [([0, far, 2, 4], 1) for far in (-(2**40), 2**40)],
+    [([0, 3, 2, 4], 2), ([0, 1, 2, 5], 3), ([0, 1, 2, 1], 3), ([1, 1, 2, 4], 0)]
+    + [([0, far, 2, 4], 1) for far in (-(2**40), 2**40)]
+    + [([0, 1, 2, -(2**40)], 3)],
     ids=str,
 )
 def test_bad_offsets_are_named_and_then_forgotten(device, rule, offsets, position):
@@ -37,7 +38,7 @@ def zeros(*shape, dtype=torch.float32):
         ({"v": zeros(5, 4, 40)}, ValueError, "v must be 4-D"),
         ({"v": zeros(1, 6, 4, 40)}, ValueError, "v must have shape"),
         ({"q": zeros(1, 5, 2, 47)}, ValueError, "q must have shape"),
-        ({"q": zeros(1, 5, 2, 48).half()}, TypeError, "q must be torch.float32"),
+        ({"q": zeros(1, 5, 2, 48).long()}, TypeError, "q must be .* got torch.int64"),
         ({"k": zeros(1, 5, 2, 48).double()}, TypeError, "k must be .* got torch.float64"),
         ({"g": zeros(1, 5, 2)}, ValueError, "g must have shape"),
         ({"initial_state": zeros(2, 4, 40, 48)}, ValueError, "initial_state must have shape"),

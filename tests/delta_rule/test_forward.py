@@ -2,12 +2,14 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
+from kernelgen import delta_rule
 from kernelgen.delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from tests.delta_rule.oracle import (
     assert_follows_the_rule,
     make_inputs,
     repeat_one_key,
     slice_from_nan,
+    with_extreme_gates,
 )
 
 BOTH_FORMS = pytest.mark.parametrize(
@@ -55,6 +57,28 @@ def test_gate_and_beta_computed_in_the_kernel(device, rule, kind):
     }
     switches = ("use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "allow_neg_eigval")
     assert_follows_the_rule(rule, inputs | dict.fromkeys(switches, True))
+
+
+@BOTH_FORMS
+@BOTH_TYPES
+def test_gate_inputs_at_the_ends_of_fp32(device, rule, kind):
+    inputs = make_inputs(device, [few_tokens(rule)], heads=(1, 4), **kind)
+    assert_follows_the_rule(rule, with_extreme_gates(inputs))
+
+
+@BOTH_FORMS
+@pytest.mark.parametrize("name", ["g", "A_log"])
+def test_a_gate_input_of_nan_is_not_hidden(device, rule, name):
+    inputs = small_inputs(rule, device, FP32)
+    inputs |= {"A_log": torch.zeros(2, device=device), "use_gate_in_kernel": True}
+    inputs[name][..., 0] = torch.nan
+    output, _ = rule(**inputs)
+    assert output[:, :, 0].isnan().all() and output[:, :, 1].isfinite().all()
+
+
+def test_the_short_names():
+    assert delta_rule.chunk_gdn is chunk_gated_delta_rule
+    assert delta_rule.fused_recurrent_gdn is fused_recurrent_gated_delta_rule
 
 
 @BOTH_FORMS

@@ -11,7 +11,7 @@ from kernelgen.delta_rule import chunk_gated_delta_rule, chunk_gated_delta_rule_
 from kernelgen.genscript.dtypes import BF16
 from kernelgen.genscript.operators.delta_rule import Backward, Chunked, StatePass
 from kernelgen.runtime.loader import load
-from tests.delta_rule import test_backward, test_forward, test_state_pass
+from tests.delta_rule import test_backward, test_forward, test_padding, test_state_pass
 from tests.delta_rule.oracle import (
     assert_close,
     assert_follows_the_rule,
@@ -108,11 +108,38 @@ def test_deleting_any_synchronising_call_is_noticed(hopper, form, library, emula
     [
         test_forward.test_packed_sequences_with_grouped_heads,
         test_forward.test_gate_and_beta_computed_in_the_kernel,
+        test_forward.test_gate_inputs_at_the_ends_of_fp32,
         test_forward.test_without_anything_optional,
     ],
 )
 def test_options(hopper, test):
     test(hopper, chunk_gated_delta_rule, KIND)
+
+
+def test_gradients_of_extreme_gates(hopper):
+    test_backward.test_gate_inputs_at_the_ends_of_fp32(hopper, **KIND)
+
+
+@pytest.mark.usefixtures("results_start_as_nan")
+def test_padding_gets_zeros(hopper):
+    for is_empty in False, True:
+        test_padding.test_outputs(hopper, chunk_gated_delta_rule, KIND, is_empty)
+    test_padding.test_gradients(hopper, KIND)
+    test_padding.test_the_state_pass(hopper, KIND)
+
+
+@pytest.mark.usefixtures("results_start_as_nan")
+@pytest.mark.parametrize("form", [Chunked])
+def test_padding_after_a_sequence_that_is_cut(hopper, emulator):
+    inputs = make_inputs(hopper, [5, 1600], heads=(1, 1), **KIND)
+    emulator.set_processors(24)
+    output, state = chunk_gated_delta_rule(
+        **test_padding.padded(inputs, 500), output_final_state=True
+    )
+    assert_close((output[:, :-500], state), token_loop(**inputs), torch.bfloat16)
+    assert not output[:, -500:].any()
+    emulator.set_processors(1)
+    assert not torch.equal(chunk_gated_delta_rule(**inputs)[0], output[:, :-500]), "nothing was cut"
 
 
 def test_fp16_with_values_first(hopper):

@@ -9,11 +9,16 @@ from kernelgen.delta_rule.functions import (
 from kernelgen.delta_rule.state_pass import chunk_gated_delta_rule_fwd_h
 from kernelgen.delta_rule.transformers import switch_transformers
 
+chunk_gdn = chunk_gated_delta_rule
+fused_recurrent_gdn = fused_recurrent_gated_delta_rule
+
 __all__ = [
     "check",
     "chunk_gated_delta_rule",
     "chunk_gated_delta_rule_fwd_h",
+    "chunk_gdn",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gated_delta_rule_update",
+    "fused_recurrent_gdn",
     "switch_transformers",
 ]

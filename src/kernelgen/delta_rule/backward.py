@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import softplus, threshold
 
-from kernelgen.genscript.operators.delta_rule import BACKWARD, LOWEST_GATE
+from kernelgen.genscript.operators.delta_rule import BACKWARD, LOWEST_GATE, SOFTPLUS_TAIL
 from kernelgen.runtime.functions import Function
 
 _backward = Function(BACKWARD).call
@@ -29,15 +29,25 @@ def gradients(
     if call["A_log"] is not None:
         found |= _through_gate(d_g, g, call["A_log"], call["dt_bias"])
     if limit := call["beta_limit"]:
-        found["beta"] = d_beta * limit * beta.float().sigmoid() * (-beta.float()).sigmoid()
+        raw = _finite(beta.float())
+        found["beta"] = d_beta * limit * raw.sigmoid() * (-raw).sigmoid()
     return found | {"initial_state": d_initial_state}
+
+
+def _finite(raw: Tensor) -> Tensor:
+    """Padding may hold anything. A real token's NaN still shows in the other gradients."""
+    return raw.nan_to_num()
 
 
 def _through_gate(
     d_gate: Tensor, g: Tensor, A_log: Tensor, dt_bias: Tensor | None
 ) -> dict[str, Tensor]:
     """The gate is `-exp(A_log) softplus(g + dt_bias)`."""
-    raw, rate = g.float() if dt_bias is None else g.float() + dt_bias, -A_log.float().exp()
-    d_A_log = (d_gate * (rate * softplus(raw)).clamp(min=LOWEST_GATE)).sum((0, 1))
-    d_g = d_gate * rate * raw.sigmoid()
-    return {"g": d_g, "A_log": d_A_log, "dt_bias": d_g.sum((0, 1))}
+    raw = _finite(g.float() if dt_bias is None else g.float() + dt_bias)
+    bounded = raw.clamp(min=SOFTPLUS_TAIL)
+    soft = softplus(bounded)
+    gate = (raw - bounded + A_log).exp() * -soft
+    # A gate that erases the state has no gradient, however steep it is.
+    d_log_rate = d_gate * threshold(gate, LOWEST_GATE, 0.0)
+    d_g = d_log_rate * bounded.sigmoid() / soft
+    return {"g": d_g, "A_log": d_log_rate.sum((0, 1)), "dt_bias": d_g.sum((0, 1))}

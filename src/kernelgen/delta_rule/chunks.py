@@ -18,9 +18,9 @@ def count_chunks(cu_seqlens: Tensor, tokens: int, chunk_size: int) -> int:
     if len(cu_seqlens) > MAX_STATES + 1:
         raise ValueError(f"cu_seqlens can have up to {MAX_STATES:,} sequences")
     offsets: list[int] = cu_seqlens.tolist()
-    if offsets[:1] != [0] or offsets[-1] != tokens or offsets != sorted(offsets):
+    if offsets[:1] != [0] or offsets[-1] > tokens or offsets != sorted(offsets):
         for position, offset in enumerate(offsets):
-            lowest = tokens if position + 1 == len(offsets) else offsets[max(position - 1, 0)]
+            lowest = offsets[max(position - 1, 0)]
             if not lowest <= offset <= (tokens if position else 0) or offset < 0:
                 fault = FaultCode.BAD_OFFSET
                 raise fault.error(

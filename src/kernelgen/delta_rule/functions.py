@@ -1,6 +1,7 @@
 """The whole rule: chunked, recurrent, and recurrent over a pool of states."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from kernelgen.delta_rule.checks import (
     check_gate,
     refuse_unimplemented,
 )
+from kernelgen.delta_rule.mixed_types import differ, in_fp32
 from kernelgen.genscript.operators.delta_rule import RULE, UPDATE, FaultCode
 from kernelgen.runtime.dispatch import monitor_for
 from kernelgen.runtime.functions import Function
@@ -20,6 +22,15 @@ OutputAndState = tuple[Tensor, Tensor | None]
 
 _rule: Callable[..., OutputAndState] = Function(RULE, backward=gradients).call
 _update: Callable[..., Tensor] = Function(UPDATE).call
+
+
+def _mixed_rule(q: Tensor, k: Tensor, v: Tensor, **rest: Any) -> OutputAndState:
+    output, state = _rule(**in_fp32(q=q, k=k, v=v), **rest)
+    return output.to(v.dtype), state
+
+
+def _mixed_update(q: Tensor, k: Tensor, v: Tensor, **rest: Any) -> Tensor:
+    return _update(**in_fp32(q=q, k=k, v=v), **rest).to(v.dtype)
 
 
 def check() -> None:
@@ -52,16 +63,17 @@ def chunk_gated_delta_rule(
     transpose_state_layout: bool = False,
     head_first: bool = False,
 ) -> OutputAndState:
-    """The outputs [B, T, HV, V] and, if it is asked for, the final state [N, HV, K, V].
+    """The outputs [B, T, HV, V] in v's type and, if asked for, the final state [N, HV, K, V].
 
     q and k are [B, T, H, K] and v is [B, T, HV, V]. g, the log of the decay, and beta are
-    [B, T, HV]. With `cu_seqlens`, B is 1 and holds N sequences end to end.
+    [B, T, HV]. With `cu_seqlens`, B is 1 and holds N sequences end to end. Any tokens after them
+    are padding, whose outputs and gradients are zero.
     `cu_seqlens_cpu`, `chunk_indices` and `chunk_size` cannot change the result, and are not needed.
     """
     refuse_unimplemented(cp_context=cp_context, head_first=head_first or None)
     check_chunking(chunk_size, cu_seqlens, cu_seqlens_cpu)
     check_gate(use_gate_in_kernel, g, A_log, dt_bias)
-    return _rule(
+    return (_mixed_rule if differ(q, k, v) else _rule)(
         q=q,
         k=k,
         v=v,
@@ -108,7 +120,7 @@ def fused_recurrent_gated_delta_rule(
             f"{'gv' if gk is None else 'gk'} is not implemented. If you meant beta, pass it by name"
         )
     check_gate(use_gate_in_kernel, g, A_log, dt_bias)
-    return _rule(
+    return (_mixed_rule if differ(q, k, v) else _rule)(
         q=q,
         k=k,
         v=v,
@@ -152,7 +164,7 @@ def fused_recurrent_gated_delta_rule_update(
     must differ from each other.
     """
     check_gate(use_gate_in_kernel, g, A_log, dt_bias)
-    return _update(
+    return (_mixed_update if differ(q, k, v) else _update)(
         q=q,
         k=k,
         v=v,

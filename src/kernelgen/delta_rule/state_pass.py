@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernelgen.delta_rule.checks import check_chunking, refuse_unimplemented
 from kernelgen.delta_rule.chunks import chunk_ends, count_chunks
+from kernelgen.delta_rule.mixed_types import differ, in_fp32
 from kernelgen.genscript.operators.delta_rule import STATE_PASS
 from kernelgen.runtime.conform import check_tensor
 from kernelgen.runtime.dispatch import Dispatcher
@@ -51,7 +52,7 @@ def chunk_gated_delta_rule_fwd_h(
             check_tensor(offsets, name, rank=1)
     if wants_gradient((k, w, u, g, initial_state)):
         raise RuntimeError("the state pass has no gradient: call it under torch.no_grad()")
-    h, *rest = _state_pass(
+    h, *rest = (_mixed_state_pass if differ(k, w, u) else _state_pass)(
         k=k,
         w=w,
         u=u,
@@ -67,6 +68,14 @@ def chunk_gated_delta_rule_fwd_h(
         keep_state=bool(output_final_state),
     )
     return h, rest[0] if save_new_value else None, rest[-1] if output_final_state else None
+
+
+def _mixed_state_pass(k: Tensor, w: Tensor, u: Tensor, **call: Any) -> list[Tensor]:
+    call |= in_fp32(k=k, w=w, u=u)
+    h, *rest = _state_pass(**call)
+    if call["keep_values"]:
+        rest[0] = rest[0].to(u.dtype)
+    return [h.to(k.dtype), *rest]
 
 
 def _fake_state_pass(**call: Any) -> list[Tensor]:
