@@ -97,7 +97,7 @@ def test_wrong_shapes_and_types_are_named(bags):
         bags(indices[:, None], offsets)
     with pytest.raises(TypeError, match=r"indices must be torch\.int32 or .* got torch\.float32"):
         bags(indices.float(), offsets)
-    with pytest.raises(TypeError, match="must be tensors, got list"):
+    with pytest.raises(TypeError, match=r"indices must be a tensor.*got list"):
         bags([1, 2], offsets)
     with pytest.raises(ValueError, match=r"sample_weights must have shape \[2\], got \[3\]"):
         bags(indices, offsets, torch.ones(3, device=bags.device))

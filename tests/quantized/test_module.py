@@ -116,7 +116,7 @@ def test_copies_and_moves(served):
     inputs = sample([50, 30], 9, served.device)
     expected = served(*inputs)
     copies = [copy.deepcopy(served), pickle.loads(pickle.dumps(served))]
-    copies.append(copy.deepcopy(served).cpu().half().to(served.device))
+    copies.append(copy.deepcopy(served).cpu().half().to(served.device, torch.float32))
     served.weights[0].zero_()
     assert all(torch.equal(each(*inputs), expected) for each in copies)
 

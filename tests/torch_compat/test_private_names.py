@@ -13,7 +13,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.flop_counter import FlopCounterMode
 
-from kernelgen.torch_compat import amp, autograd, cuda, modules, storage, subclasses, tracing
+from kernelgen.torch_compat import (
+    amp,
+    autograd,
+    cuda,
+    modules,
+    nested,
+    storage,
+    subclasses,
+    tracing,
+)
 from kernelgen.torch_compat.optimizers import BareOptimizer
 
 aten = torch.ops.aten
@@ -334,3 +343,14 @@ def test_the_compiler_is_told_from_the_program_that_it_runs():
     seen = []
     torch.compile(lambda x: x + 1, backend=backend)(torch.zeros(()))
     assert seen == [True, False]
+
+
+def test_a_jagged_tensor_gives_its_parts_and_its_known_lengths():
+    values, offsets, lengths = torch.arange(5), torch.tensor([0, 2, 5]), torch.tensor([1, 2])
+    jagged = torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=2, max_seqlen=3)
+    holed = torch.nested.nested_tensor_from_jagged(values, offsets, lengths)
+    torch.testing.assert_close(nested.jagged_parts(jagged), (values, offsets, None))
+    torch.testing.assert_close(nested.jagged_parts(holed), (values, offsets, lengths))
+    assert nested.jagged_parts(values) is None
+    like = nested.jagged_like(jagged, torch.zeros(5, 4))
+    assert (like.shape[:2], like._maybe_min_seqlen, like._maybe_max_seqlen) == (jagged.shape, 2, 3)

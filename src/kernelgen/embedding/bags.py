@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -12,18 +12,24 @@ from torch import Tensor
 
 from kernelgen.embedding import conversion, torch_ops
 from kernelgen.embedding.engine import Engine
-from kernelgen.runtime.checks import choice, float_type
+from kernelgen.runtime.checks import choice
 from kernelgen.runtime.interrupts import uninterrupted
 from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names
-from kernelgen.tables.forward import check_tensors
+from kernelgen.tables.features import Features
 from kernelgen.tables.holder import TableHolder, check_tables, load_tables, reserved_names
+from kernelgen.tables.inputs import ForIds, Ids, Output, are_flat, arranged, flat_batch
 from kernelgen.tables.layout import CACHE_LINE
 from kernelgen.tables.options import (
     AnyTable,
+    FeatureTables,
+    TableViews,
     checked_features,
+    converted_type,
+    given_names,
     index_of,
     indices_by_name,
     named_tables,
+    output_type,
 )
 from kernelgen.tables.placeholder import VirtualParameter
 from kernelgen.tables.store import TableStore
@@ -56,14 +62,16 @@ class EmbeddingBags(StoringModule):
         tables: each a `Table`, `VirtualTable` or `HostTable`. One without a name is called
             `table<index>`.
         pooling: "sum", "mean" or "max" over each bag, or "none" for a row per id.
-        feature_tables: for each feature, its table's index or name. By default, one each.
-        output_dtype: the type of the result.
+        feature_tables: for each feature, its table's index or name. By default, one each. The
+            keys of a mapping name the features, which otherwise go by their tables' names.
+        output_dtype: the type of the result. By default it is fp32, until `.to()` converts it.
         bad_ids: "raise", or "skip" to treat ids out of range as absent, and count them.
         sparse: without a fused optimizer, give the tables sparse gradients.
     """
 
     table_alignment: ClassVar[int] = CACHE_LINE
     _read_only: tuple[str, ...] = ()
+    keeps_output_dtype = True  # as modules that older releases pickled do
 
     def __init__(
         self,
@@ -71,8 +79,8 @@ class EmbeddingBags(StoringModule):
         pooling: str = "sum",
         device: torch.device | str | None = None,
         *,
-        feature_tables: Sequence[int | str] | None = None,
-        output_dtype: torch.dtype = torch.float32,
+        feature_tables: FeatureTables = None,
+        output_dtype: torch.dtype | None = None,
         bad_ids: str = "raise",
         sparse: bool = False,
     ) -> None:
@@ -83,9 +91,11 @@ class EmbeddingBags(StoringModule):
             raise ValueError(f"a table cannot be named {taken[0]!r}, which nn.Module needs")
         pooling = choice("pooling", pooling, ("sum", "mean", "max", "none"))
         bad_ids = choice("bad_ids", bad_ids, ("raise", "skip"))
-        self.output_dtype, self.sparse = float_type("output_dtype", output_dtype), sparse
+        self.output_dtype = output_type(output_dtype)
+        self.keeps_output_dtype, self.sparse = output_dtype is not None, sparse
         features = checked_features(feature_tables, tables, pooling)
-        self.weight = TableHolder()
+        self._features = Features(tables, features, given_names(feature_tables), pooling, True)
+        self._indices, self.weight = indices_by_name(tables), TableHolder()
         store = TableStore(self.weight, tables, features, self.table_alignment)
         self.engine = Engine(store, pooling, bad_ids, torch.empty(0, device=device).device)
         self._read_only = tuple(r.name for r in self._virtual_tables() if r.table.read_only)
@@ -106,10 +116,13 @@ class EmbeddingBags(StoringModule):
 
         The keys of a mapping name the tables. `options` go to the constructor.
         """
+        if not (keeps := options.get("output_dtype") is not None):
+            options.pop("output_dtype", None)
         sources = conversion.by_name(modules)
         options = conversion.shared_options(sources, options)
         device = options.pop("device")
         bags = cls(conversion.tables_of(sources), device="meta", **options).to_empty(device=device)
+        bags.keeps_output_dtype = keeps
         for parameter, source in zip(bags.weight.parameters(), sources.values(), strict=True):
             parameter.requires_grad_(source.weight.requires_grad).detach().copy_(source.weight.data)
         return bags
@@ -124,25 +137,36 @@ class EmbeddingBags(StoringModule):
 
     def forward(
         self,
-        indices: Tensor,
-        offsets: Tensor,
-        per_sample_weights: Tensor | None = None,
+        indices: Ids,
+        offsets: ForIds = None,
+        per_sample_weights: ForIds = None,
         *,
+        lengths: ForIds = None,
         batch_sizes: BatchSizes | None = None,
-    ) -> Tensor:
+        by_name: bool = False,
+    ) -> Output:
         """With F features and B samples, bag (f, b) is `indices[offsets[f*B+b]:offsets[f*B+b+1]]`.
 
         Returns [B, sum of the features' dims], or [len(indices), dim] without pooling.
+        With `by_name`, returns a dict of each feature's part.
+
+        `lengths` can stand for `offsets`. With neither, `indices` is one feature's [B, L] or nested
+        tensor, a dict by feature name, or TorchRec's `KeyedJaggedTensor`.
 
         `batch_sizes[f][r]` is the number of feature f's bags that come from rank r. The pooled
         output is then flat: a [batch_sizes[f][r], dim] block for each rank, then each feature.
         """
-        check_tensors(indices, offsets, per_sample_weights)
+        batch = None
+        if by_name or lengths is not None or not are_flat(indices, offsets, per_sample_weights):
+            given = indices, offsets, per_sample_weights, lengths, batch_sizes
+            batch = flat_batch(self._features, *given, by_name)
+            indices, offsets, per_sample_weights = batch.indices, batch.offsets, batch.weights
+            batch_sizes = batch.batch_sizes
         if per_sample_weights is not None and self.pooling == "max":
             raise ValueError('per_sample_weights cannot be used with pooling="max"')
         if self._read_only and torch.is_grad_enabled():
             self._refuse_training()
-        return (torch_ops.forward if is_tracing() else Engine.forward)(
+        output = (torch_ops.forward if is_tracing() else Engine.forward)(
             self.engine,
             indices,
             offsets,
@@ -152,6 +176,7 @@ class EmbeddingBags(StoringModule):
             self.training,
             self.sparse,
         )
+        return output if batch is None else arranged(self._features, batch, output, by_name)
 
     @property
     def tables(self) -> tuple[AnyTable, ...]:
@@ -160,6 +185,10 @@ class EmbeddingBags(StoringModule):
     @property
     def feature_tables(self) -> tuple[int, ...]:
         return self.engine.store.feature_tables
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        return self._features.names
 
     @property
     def pooling(self) -> str:
@@ -176,13 +205,14 @@ class EmbeddingBags(StoringModule):
         return self.engine.store.device
 
     @property
-    def weights(self) -> list[Tensor]:
-        """A writable [rows, dim] view of each table."""
+    def weights(self) -> TableViews:
+        """A writable [rows, dim] view of each table, by index or name."""
         views = [
             each.passed_over() if isinstance(each, VirtualParameter) else each.detach()
             for each in self.engine.store.parameters()
         ]
-        return views if self.engine.cache is None else self.engine.cache.guarded(views)
+        cache = self.engine.cache
+        return TableViews(views if cache is None else cache.guarded(views), self._indices)
 
     @property
     def skipped_ids(self) -> int:
@@ -220,13 +250,19 @@ class EmbeddingBags(StoringModule):
         return {rows.name: rows.statistics() for rows in tables}
 
     def prefetch(
-        self, indices: Tensor, offsets: Tensor, *, batch_sizes: BatchSizes | None = None
+        self,
+        indices: Ids,
+        offsets: ForIds = None,
+        *,
+        lengths: ForIds = None,
+        batch_sizes: BatchSizes | None = None,
     ) -> None:
         """Start reading the rows that a later batch will miss. It never changes a result."""
-        check_tensors(indices, offsets, None)
+        is_named = isinstance(indices, Mapping)  # so its features may differ in size
+        batch = flat_batch(self._features, indices, offsets, None, lengths, batch_sizes, is_named)
         if self.engine.cache is not None:
             self.engine.refresh()
-            self.engine.cache.prefetch(indices, offsets, batch_sizes)
+            self.engine.cache.prefetch(batch.indices, batch.offsets, batch.batch_sizes)
 
     def flush(self) -> None:
         """Bring views of host tables up to date. Writes to them count until the next lookup."""
@@ -307,12 +343,13 @@ class EmbeddingBags(StoringModule):
         engine, device = self.engine, self.device
         moved = [convert(torch.empty(0, dtype=each.dtype, device=device)) for each in self.tables]
         tables = [replace(t, dtype=new.dtype) for t, new in zip(self.tables, moved, strict=True)]
-        if moved[0].device == device and tuple(tables) == self.tables:
-            for flat in engine.store.storage.flats:
-                convert(flat)  # it may work in place, as share_memory() does
-            return engine.place(tables, device)
+        stays = moved[0].device == device and tuple(tables) == self.tables
+        for flat in engine.store.storage.flats if stays else ():
+            convert(flat)  # it may work in place, as share_memory() does
         engine.place(tables, moved[0].device)
-        for parameter in engine.store.parameters() if engine.updater is None else ():
+        if not self.keeps_output_dtype:
+            self.output_dtype = converted_type(self.output_dtype, convert, device)
+        for parameter in engine.store.parameters() if engine.updater is None and not stays else ():
             if parameter.grad is not None:
                 parameter.grad = convert(parameter.grad)
 
@@ -354,10 +391,6 @@ class EmbeddingBags(StoringModule):
                 )
         loading.load_rest()
 
-    @cached_property
-    def _indices(self) -> dict[str, int]:
-        return indices_by_name(self.tables)
-
     def _refuse_training(self) -> None:
         for name in self._read_only:
             if parameters_of(self.weight)[name].requires_grad:
@@ -398,17 +431,20 @@ class EmbeddingBags(StoringModule):
             CopiedRows(device, state_dicts.save_rows(tables, _ROWS)) if self.engine.cache else None
         )
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        del state["engine"]
+        del state["engine"], state["_features"]
+        state["_feature_names"] = self.feature_names
         return state | {name: getattr(self, name) for name in _OPTIONS} | {"_residence": rows}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         tables, features, pooling, bad_ids = map(state.pop, _OPTIONS)
+        names = state.pop("_feature_names", None)
         copied: CopiedRows | None = state.pop("_residence")
         for unused in ("_handle", "_description", "_trainer"):  # these are in pickles of 0.2.0
             state.pop(unused, None)
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.weight.__class__ = TableHolder
+        self._features = Features(tables, features, names, pooling, True)
+        self._indices, self.weight.__class__ = indices_by_name(tables), TableHolder
         store = TableStore(self.weight, tables, features, self.table_alignment)
         device = store.parameters()[0].device if copied is None else copied.device
         self.engine = Engine(store, pooling, bad_ids, device)

@@ -10,25 +10,28 @@ from torch import Tensor
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.quantized import MAX_STORED_ROWS, UNIT_BYTES, prefix_bytes
 from kernelgen.genscript.row_formats import Plain, RowFormat, parse_format
-from kernelgen.quantized import torch_ops
 from kernelgen.quantized.encoding import decode
 from kernelgen.quantized.engine import Engine
 from kernelgen.quantized.layout import QuantizedTable
 from kernelgen.quantized.lookups import Options
+from kernelgen.quantized.module import QuantizedModule
 from kernelgen.quantized.old_pickles import upgraded
-from kernelgen.runtime.checks import choice, float_type, integer
+from kernelgen.runtime.checks import choice, integer
 from kernelgen.runtime.interrupts import uninterrupted
 from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names
-from kernelgen.tables.forward import check_tensors
 from kernelgen.tables.options import (
     AnyTable,
+    FeatureTables,
+    TableViews,
     checked_features,
+    given_names,
     index_of,
     indices_by_name,
     named_tables,
+    output_type,
 )
 from kernelgen.tables.table import HostTable, Table
-from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks
+from kernelgen.torch_compat.modules import Loading, has_load_hooks
 from kernelgen.torch_compat.storage import sliceable, with_own_storage
 from kernelgen.torch_compat.tracing import is_tracing
 
@@ -39,7 +42,7 @@ _Value = TypeVar("_Value")
 _HOLDERS = ("weight.", "remapping.")
 
 
-class QuantizedEmbeddingBags(StoringModule):
+class QuantizedEmbeddingBags(QuantizedModule):
     """Many tables of quantized rows, looked up together. Rows start at zero, and are not trained.
 
     Args:
@@ -54,6 +57,8 @@ class QuantizedEmbeddingBags(StoringModule):
         feature_tables, output_dtype, bad_ids: as for `EmbeddingBags`.
     """
 
+    engine: Engine
+
     def __init__(
         self,
         tables: Sequence[Table],
@@ -61,8 +66,8 @@ class QuantizedEmbeddingBags(StoringModule):
         pooling: str = "sum",
         device: torch.device | str | None = None,
         *,
-        feature_tables: Sequence[int | str] | None = None,
-        output_dtype: torch.dtype = torch.float32,
+        feature_tables: FeatureTables = None,
+        output_dtype: torch.dtype | None = None,
         bad_ids: str = "raise",
         remappings: Mapping[Any, Tensor] | None = None,
         row_alignment: int | None = None,
@@ -72,34 +77,31 @@ class QuantizedEmbeddingBags(StoringModule):
         self.tables = tuple(map(dense_table, named_tables(tables, AnyTable)))
         self._indices = indices_by_name(self.tables)
         self.formats = formats_of(self.tables, formats)
-        self.options = checked_options(
+        options = checked_options(
             self.tables, feature_tables, pooling, output_dtype, bad_ids, count_padding
         )
         rows = []
         for table, row_format in zip(self.tables, self.formats, strict=True):
             size = padded_bytes(table, row_format, row_alignment)
             rows.append(torch.empty(table.rows, size, dtype=torch.uint8, device="meta"))
-        self._start(rows, self._by_index(remappings or {}), torch.empty(0, device=device).device)
-
-    def forward(
-        self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
-    ) -> Tensor:
-        """Takes and returns what `EmbeddingBags` does, without a gradient."""
-        check_tensors(indices, offsets, per_sample_weights)
-        if is_tracing():
-            return torch_ops.forward(self.engine, indices, offsets, per_sample_weights)
-        return self.engine.look_up(indices, offsets, per_sample_weights)
+        device = torch.empty(0, device=device).device
+        self._start(options, rows, self._by_index(remappings or {}), device)
 
     @property
-    def padded_weights(self) -> list[Tensor]:
+    def options(self) -> Options:
+        return self.engine.options
+
+    @property
+    def padded_weights(self) -> TableViews:
         """A writable view of each table's bytes, a row for each row."""
         self.engine.refresh()
-        return list(map(self.engine.storage.table, range(len(self.tables))))
+        views = list(map(self.engine.storage.table, range(len(self.tables))))
+        return TableViews(views, self._indices)
 
     @property
-    def weights(self) -> list[Tensor]:
+    def weights(self) -> TableViews:
         """The same views without the padding: each row's header, if any, then its codes."""
-        return [rows.detach() for rows in self._buffers_now()[0]]
+        return TableViews([rows.detach() for rows in self._buffers_now()[0]], self._indices)
 
     @property
     def remappings(self) -> dict[str, Tensor]:
@@ -147,6 +149,7 @@ class QuantizedEmbeddingBags(StoringModule):
 
     def convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
         """`convert` is shown an empty tensor, to learn where the tables go."""
+        self.engine.convert_output(convert)
         super().convert_tensors(convert)  # what a subclass or a user has added
         with self.engine.lock:
             device = convert(torch.empty(0, dtype=torch.uint8, device=self.device)).device
@@ -208,7 +211,11 @@ class QuantizedEmbeddingBags(StoringModule):
         return rows, {key: at for key, at in possible.items() if at in remapped or key in saved}
 
     def _start(
-        self, rows: list[Tensor], remappings: dict[int, Tensor], device: torch.device
+        self,
+        options: Options,
+        rows: list[Tensor],
+        remappings: dict[int, Tensor],
+        device: torch.device,
     ) -> None:
         tables = [
             QuantizedTable(
@@ -219,7 +226,7 @@ class QuantizedEmbeddingBags(StoringModule):
             )
             for table, row_format, padded in zip(self.tables, self.formats, rows, strict=True)
         ]
-        self.engine = Engine(tables, self.options)
+        self.engine = Engine(tables, options)
         self.engine.place(rows, remappings, device)
         self.weight, self.remapping = self.engine.weight, self.engine.remapping
         self.ends = self.engine.ends
@@ -241,18 +248,20 @@ class QuantizedEmbeddingBags(StoringModule):
         remappings = {index: with_own_storage(each) for index, each in remappings.items()}
         # `torch.load` may map the tensors to another device, and this one goes with them.
         engine = rows, remappings, torch.empty(0, device=self.device)
-        return {**super().__getstate__(), "engine": engine}  # type: ignore[no-untyped-call]
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"engine": engine, "options": self.options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = upgraded(state) if "_lookup" in state else dict(state)
         places, remappings, on_device = state.pop("engine")
+        options = state.pop("options")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._indices = indices_by_name(self.tables)
         rows = [
             sliceable(flat)[first : first + table.rows * size].view(table.rows, size)
             for table, (flat, first, size) in zip(self.tables, places, strict=True)
         ]
-        self._start(rows, remappings, on_device.device)
+        self._start(options, rows, remappings, on_device.device)
 
 
 def dense_table(table: Any) -> Table:
@@ -278,9 +287,9 @@ def formats_of(tables: Sequence[AnyTable], formats: Formats) -> tuple[RowFormat,
 
 def checked_options(
     tables: Sequence[AnyTable],
-    feature_tables: Sequence[int | str] | None,
+    feature_tables: FeatureTables,
     pooling: str,
-    output_dtype: torch.dtype,
+    output_dtype: torch.dtype | None,
     bad_ids: str,
     count_padding: bool = False,
 ) -> Options:
@@ -288,9 +297,11 @@ def checked_options(
     return Options(
         checked_features(feature_tables, tables, pooling),
         pooling,
-        float_type("output_dtype", output_dtype),
+        output_type(output_dtype),
         choice("bad_ids", bad_ids, ("raise", "skip")) == "skip",
         count_padding,
+        given_names(feature_tables),
+        output_dtype is not None,
     )
 
 

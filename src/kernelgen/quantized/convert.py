@@ -61,10 +61,11 @@ def quantize(
         tables[index] = _pruned(tables[index], mask)
     remappings = {index: _remapping(mask) for index, mask in masks.items()}
     row_formats, weights = formats_of(tables, formats), bags.weights
-    device, output_dtype = (
-        bags.device if device is None else device,
-        output_dtype or bags.output_dtype,
-    )
+    device = bags.device if device is None else device
+    if output_dtype is None and bags.keeps_output_dtype:
+        output_dtype = bags.output_dtype
+    named = dict(zip(bags.feature_names, bags.feature_tables, strict=True))
+    features = named if len(named) == len(bags.feature_tables) else bags.feature_tables
 
     def encoded(index: int) -> Iterator[Tensor]:
         for rows in _slices(weights[index], masks.get(index)):
@@ -77,7 +78,7 @@ def quantize(
             row_formats,
             bags.pooling,
             device,
-            feature_tables=bags.feature_tables,
+            feature_tables=features,
             output_dtype=output_dtype,
             bad_ids=bags.bad_ids,
             remappings=remappings,
@@ -88,9 +89,10 @@ def quantize(
             for rows in encoded(index):
                 target[done : done + len(rows)] = rows
                 done += len(rows)
-        return served
+        return served.to(bags.output_dtype)  # which leaves an `output_dtype` that was chosen
 
-    options = checked_options(tables, bags.feature_tables, bags.pooling, output_dtype, bags.bad_ids)
+    options = checked_options(tables, features, bags.pooling, output_dtype, bags.bad_ids)
+    options = replace(options, output_dtype=output_dtype or bags.output_dtype)
 
     def part_of(index: int, table: AnyTable) -> Part:
         fields = _section_fields(table, row_formats[index], row_alignment)

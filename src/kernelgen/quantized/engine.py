@@ -28,9 +28,7 @@ class Engine(Lookups):
 
     def __init__(self, tables: Sequence[QuantizedTable], options: Options) -> None:
         super().__init__(tables, options)
-        # What an exported program cannot read off the buffers.
-        described = [vars(table) | {"format": table.format.name} for table in tables]
-        self.description = json.dumps([described, vars(options)], default=str)
+        self._describe()
 
         reference = weakref.ref(self)  # in a cycle, the rows would outlive their last user
 
@@ -48,6 +46,10 @@ class Engine(Lookups):
         rows = [buffers_of(holders[table.name])[table.format.name] for table in self.tables]
         names = enumerate(table.name for table in self.tables)
         return rows, {index: remappings[name] for index, name in names if name in remappings}
+
+    def set_output_dtype(self, dtype: torch.dtype) -> None:
+        super().set_output_dtype(dtype)
+        self._describe()
 
     def unbind(self) -> None:
         super().unbind()
@@ -148,6 +150,11 @@ class Engine(Lookups):
 
         with self.lock:
             finishing(switch)
+
+    def _describe(self) -> None:
+        """What an exported program cannot read off the buffers."""
+        described = [vars(table) | {"format": table.format.name} for table in self.tables]
+        self.description = json.dumps([described, vars(self.options)], default=str)
 
     def _bind_for_thread(self) -> None:
         self.refresh()

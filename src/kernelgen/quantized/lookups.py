@@ -9,8 +9,8 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
 import torch
@@ -22,8 +22,10 @@ from kernelgen.genscript.operators.quantized import SEGMENT, QuantizedLookup
 from kernelgen.quantized.layout import QuantizedTable
 from kernelgen.runtime.devices import is_capturing, synchronize
 from kernelgen.runtime.loader import bind
+from kernelgen.tables.features import Features
 from kernelgen.tables.forward import ForwardPass, as_factors
 from kernelgen.tables.layout import Layout
+from kernelgen.tables.options import converted_type
 from kernelgen.tables.table import Table
 from kernelgen.torch_compat.tracing import dynamic_int
 
@@ -38,6 +40,9 @@ class Options:
     output_dtype: torch.dtype
     skip_bad_ids: bool
     count_padding: bool
+    # Pickles and programs of older releases lack these.
+    feature_names: tuple[str, ...] | None = None
+    keeps_output_dtype: bool = True
 
 
 class Lookups(ForwardPass):
@@ -49,10 +54,13 @@ class Lookups(ForwardPass):
 
     def __init__(self, tables: Sequence[QuantizedTable], options: Options) -> None:
         bad_ids = "skip" if options.skip_bad_ids else "raise"
-        super().__init__(cast(Sequence[Table], tables), options.pooling, bad_ids)
+        described = cast(Sequence[Table], tables)
+        super().__init__(described, options.pooling, bad_ids)
+        names = options.feature_names
+        self.features = Features(described, options.feature_tables, names, self.pooling, False)
         self.tables, self.options = tables, options
         self.lock, self.device = threading.RLock(), torch.device("meta")
-        self.widths = tuple(tables[index].dim for index in options.feature_tables)
+        self.widths = self.features.widths
         self._bound = threading.local()
         Lookups.by_number[number := next(_numbers)] = self
         self.handle = dynamic_int(number * CHANGES)
@@ -93,6 +101,19 @@ class Lookups(ForwardPass):
                 return self.look_up(indices, offsets, sample_weights)
         faults.poll()
         return output
+
+    look_up_eagerly = look_up  # for a call that is not the compiler's, which a user may capture
+
+    def convert_output(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Serves `.to()` and its kin."""
+        if not self.options.keeps_output_dtype:
+            self.set_output_dtype(converted_type(self.options.output_dtype, convert, self.device))
+
+    def set_output_dtype(self, dtype: torch.dtype) -> None:
+        with self.lock:
+            if dtype != self.options.output_dtype:
+                self.unbind()
+                self.options = replace(self.options, output_dtype=dtype)
 
     def unbind(self) -> None:
         """The handle changes too, so that the compiler does not replay a CUDA graph of before."""

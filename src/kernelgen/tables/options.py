@@ -1,15 +1,20 @@
 """Reads the arguments that the training and the quantized module have in common."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import UnionType
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from kernelgen.runtime.checks import integer
+import torch
+from torch import Tensor
+
+from kernelgen.runtime.checks import float_type, integer
 from kernelgen.tables.table import Table
 from kernelgen.tables.virtual_table import VirtualTable
 
 AnyTable = Table | VirtualTable
+# Each feature's table, by index or name. The keys of a mapping name the features.
+FeatureTables = Sequence[int | str] | Mapping[str, int | str] | None
 _Table = TypeVar("_Table", bound=AnyTable)
 
 
@@ -28,17 +33,39 @@ def named_tables(tables: Sequence[_Table], kinds: type | UnionType = Table) -> t
 
 
 def checked_features(
-    feature_tables: Sequence[int | str] | None, tables: Sequence[AnyTable], pooling: str
+    feature_tables: FeatureTables, tables: Sequence[AnyTable], pooling: str
 ) -> tuple[int, ...]:
     """Each feature's table, by index."""
     given = range(len(tables)) if feature_tables is None else feature_tables
     indices = indices_by_name(tables)
-    features = tuple(index_of(table, indices) for table in given)
+    named = given.values() if isinstance(given, Mapping) else given
+    features = tuple(index_of(table, indices) for table in named)
     if unused := set(range(len(tables))) - set(features):
         raise ValueError(f"feature_tables gives {tables[min(unused)].name!r} no feature")
     if pooling == "none" and len(dims := {table.dim for table in tables}) > 1:
         raise ValueError(f'pooling="none" needs tables of one dim, got {sorted(dims)}')
     return features
+
+
+def given_names(feature_tables: FeatureTables) -> tuple[str, ...] | None:
+    if not isinstance(feature_tables, Mapping):
+        return None
+    for name in feature_tables:
+        if not isinstance(name, str):
+            raise TypeError(f"the keys of feature_tables name the features, but one is {name!r}")
+    return tuple(feature_tables)
+
+
+def output_type(given: torch.dtype | None) -> torch.dtype:
+    return torch.float32 if given is None else float_type("output_dtype", given)
+
+
+def converted_type(
+    output_dtype: torch.dtype, convert: Callable[[Tensor], Tensor], device: torch.device
+) -> torch.dtype:
+    """What `.to()` or one of its kin makes of a module's output."""
+    converted = convert(torch.empty(0, dtype=output_dtype, device=device))
+    return float_type("the output's dtype", converted.dtype)
 
 
 def indices_by_name(tables: Sequence[AnyTable]) -> dict[str, int]:
@@ -52,3 +79,21 @@ def index_of(table: int | str, indices: Mapping[str, int]) -> int:
     if isinstance(table, str) and table in indices:
         return indices[table]
     raise ValueError(f"there is no table {table!r} among {[*indices]}")
+
+
+class TableViews(list[Tensor]):
+    """A tensor for each table, which the table's name finds too. A copy is a plain list."""
+
+    def __init__(self, views: list[Tensor], indices: Mapping[str, int]) -> None:
+        super().__init__(views)
+        self._indices = indices
+        self._guarded = None if type(views) is list else views
+
+    def __getitem__(self, table: Any) -> Any:
+        index = index_of(table, self._indices) if isinstance(table, str) else table
+        if self._guarded is not None:
+            self._guarded[index]  # raises for a virtual table
+        return super().__getitem__(index)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kernelgen.embedding.bags import EmbeddingBags
 from kernelgen.genscript.row_formats import RowFormat
-from kernelgen.quantized import torch_ops
+from kernelgen.quantized.module import QuantizedModule
 from kernelgen.quantized.serving import sources
 from kernelgen.quantized.serving.applying import change_rows, replace_rows
 from kernelgen.quantized.serving.building import build, parts_of
@@ -20,21 +20,18 @@ from kernelgen.quantized.serving.changes import Delta, Spool
 from kernelgen.quantized.serving.engine import ServingEngine
 from kernelgen.quantized.serving.homes import File, Memory
 from kernelgen.quantized.serving.image import HEADER_BYTES, Header, Image
-from kernelgen.runtime.devices import is_capturing
 from kernelgen.runtime.interrupts import finishing, uninterrupted
 from kernelgen.stores.manifest import StoreError, UnknownCommit
 from kernelgen.stores.tensors import host_ids
 from kernelgen.tables.checkpoint import refuse_checkpoint
-from kernelgen.tables.forward import check_tensors
 from kernelgen.tables.options import index_of
-from kernelgen.torch_compat.modules import Loading, StoringModule
-from kernelgen.torch_compat.tracing import is_tracing
+from kernelgen.torch_compat.modules import Loading
 
 _KEY = "weights"
 _UNSET: Any = object()
 
 
-class ServingBags(StoringModule):
+class ServingBags(QuantizedModule):
     """Quantized tables, of which some take any int64 as an id. `quantize` makes them.
 
     Args:
@@ -43,6 +40,8 @@ class ServingBags(StoringModule):
         verify: read the file once, to check every byte. Only a file that is known to be sound
             may do without.
     """
+
+    engine: ServingEngine
 
     def __init__(
         self,
@@ -53,18 +52,6 @@ class ServingBags(StoringModule):
     ) -> None:
         super().__init__()
         self._start(path if isinstance(path, Memory) else File(path, verify), device)
-
-    def forward(
-        self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
-    ) -> Tensor:
-        """Takes and returns what `EmbeddingBags` does, without a gradient."""
-        check_tensors(indices, offsets, per_sample_weights)
-        engine = self.engine
-        if is_tracing():
-            return torch_ops.forward(engine, indices, offsets, per_sample_weights)
-        if indices.is_cuda and is_capturing(engine.device):
-            engine.captured[id(engine.view)] = engine.view
-        return engine.look_up(indices, offsets, per_sample_weights)
 
     @property
     def current_commit(self) -> str | None:
@@ -186,6 +173,7 @@ class ServingBags(StoringModule):
 
     def convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
         """`convert` is shown an empty tensor, to learn where the tables go."""
+        self.engine.convert_output(convert)
         super().convert_tensors(convert)  # what a subclass or a user has added
         device = convert(torch.empty(0, dtype=torch.uint8, device=self.device)).device
         if device != self.device:
@@ -271,13 +259,15 @@ class ServingBags(StoringModule):
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         del state["_home"], state["_turn"]
         # `torch.load` may map the tensors to another device, and the empty one goes with them.
-        return state | {"engine": (self._as_bytes(), torch.empty(0, device=self.device))}
+        like_output = torch.empty(0, dtype=self.output_dtype, device=self.device)
+        return state | {"engine": (self._as_bytes(), like_output)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        saved, on_device = state.pop("engine")
+        saved, like_output = state.pop("engine")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._start(_home_with(saved), on_device.device)
+        self._start(_home_with(saved), like_output.device)
+        self.engine.set_output_dtype(like_output.dtype)
 
 
 def _home_with(saved: object) -> Memory:

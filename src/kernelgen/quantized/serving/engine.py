@@ -9,7 +9,7 @@ from kernelgen.genscript.operators.quantized import KEYS, SEGMENT
 from kernelgen.quantized.lookups import Lookups, reachable
 from kernelgen.quantized.serving.image import Image
 from kernelgen.quantized.serving.mirror import Mirror
-from kernelgen.runtime.devices import synchronize
+from kernelgen.runtime.devices import is_capturing, synchronize
 from kernelgen.runtime.interrupts import finishing
 from kernelgen.tables.layout import Layout
 
@@ -35,6 +35,13 @@ class ServingEngine(Lookups):
         super().__init__(image.sections, image.options)
         self.captured: dict[int, View | None] = {}  # CUDA graphs hold their addresses
         self.serve(image, device)
+
+    def look_up_eagerly(
+        self, indices: Tensor, offsets: Tensor, sample_weights: Tensor | None
+    ) -> Tensor:
+        if indices.is_cuda and is_capturing(self.device):
+            self.captured[id(self.view)] = self.view
+        return self.look_up(indices, offsets, sample_weights)
 
     @torch.inference_mode(False)
     def serve(self, image: Image, device: torch.device) -> None:

@@ -144,7 +144,8 @@ class Image:
             description = self._read_text(header.description, header.first_log)
             options = description["options"]
             options["output_dtype"] = torch_dtype(DType.parse(options["output_dtype"]))
-            self.options = Options(**options | {"feature_tables": tuple(options["feature_tables"])})
+            tuples = {name: tuple(x) for name, x in options.items() if isinstance(x, list)}
+            self.options = Options(**options | tuples)
             self.sections = [
                 (KeyedSection if "salt" in each else Section).from_described(each)
                 for each in description["tables"]
