@@ -197,7 +197,7 @@ def test_opcheck_of_the_modules_operators(hardware):
     assert torch.equal(embedding_bags(*arguments), bags(*batch[:2]))
 
     parts, tables = "entries routes", list(bags.parameters())
-    rest = [], bags.engine.handle, [True, True, True], parts, *result
+    rest = [], len(bags.feature_tables), bags.engine.handle, [True, True, True], parts, *result
     # Two calls differ in their numbers, so compiled and eager results are compared above instead.
     checks = ("test_schema", "test_faketensor")
     arguments = bags.weights, *(each.detach() for each in batch), *rest

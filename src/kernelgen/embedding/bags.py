@@ -211,8 +211,8 @@ class EmbeddingBags(StoringModule):
             each.passed_over() if isinstance(each, VirtualParameter) else each.detach()
             for each in self.engine.store.parameters()
         ]
-        cache = self.engine.cache
-        return TableViews(views if cache is None else cache.guarded(views), self._indices)
+        virtual = {} if self.engine.cache is None else self.engine.cache.virtual
+        return TableViews(views, self._indices, {at: rows.name for at, rows in virtual.items()})
 
     @property
     def skipped_ids(self) -> int:

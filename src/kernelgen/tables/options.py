@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import UnionType
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor
@@ -82,18 +82,26 @@ def index_of(table: int | str, indices: Mapping[str, int]) -> int:
 
 
 class TableViews(list[Tensor]):
-    """A tensor for each table, which the table's name finds too. A copy is a plain list."""
+    """A tensor for each table, which the table's name finds too. A copy is a plain list.
 
-    def __init__(self, views: list[Tensor], indices: Mapping[str, int]) -> None:
+    A `virtual` table's place is held by an empty tensor, so that loops pass over it.
+    """
+
+    def __init__(
+        self,
+        views: list[Tensor],
+        indices: Mapping[str, int],
+        virtual: Mapping[int, str] | None = None,
+    ) -> None:
         super().__init__(views)
-        self._indices = indices
-        self._guarded = None if type(views) is list else views
+        self._indices, self._virtual = indices, virtual or {}
 
     def __getitem__(self, table: Any) -> Any:
         index = index_of(table, self._indices) if isinstance(table, str) else table
-        if self._guarded is not None:
-            self._guarded[index]  # raises for a virtual table
-        return super().__getitem__(index)
+        found = super().__getitem__(index)
+        if isinstance(index, SupportsIndex) and (name := self._virtual.get(int(index) % len(self))):
+            raise TypeError(f"a virtual table has no dense view; use bags.virtual_table({name!r})")
+        return found
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import accumulate
 from threading import RLock
-from typing import Any, SupportsIndex, TypeVar
+from typing import TypeVar
 from weakref import proxy
 
 import torch
@@ -268,10 +268,6 @@ class RowCache:
         for rows in () if self.saving.is_closed else self.host.values():
             rows.expose()
 
-    def guarded(self, views: list[Tensor]) -> list[Tensor]:
-        """The list that `bags.weights` gives."""
-        return _Weights(views, {index: rows.name for index, rows in self.virtual.items()})
-
     def row_states(self, index: int) -> dict[str, Tensor]:
         """Current, writable views of a host table's states."""
         assert self.saving.state is not None
@@ -329,17 +325,3 @@ class RowCache:
         for rows in self.tables.values():
             rows.move_to(device)
         self._store.slabs = {index: (index, 1) for index in self.tables}
-
-
-class _Weights(list[Tensor]):
-    """A virtual table's place is held by an empty tensor, so that loops pass over it."""
-
-    def __init__(self, views: list[Tensor], virtual: dict[int, str]) -> None:
-        super().__init__(views)
-        self._virtual = virtual
-
-    def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        if isinstance(index, SupportsIndex) and (name := self._virtual.get(int(index) % len(self))):
-            raise TypeError(f"a virtual table has no dense view; use bags.virtual_table({name!r})")
-        return found
