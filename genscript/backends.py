@@ -56,6 +56,10 @@ class TritonTraits:
     accumulator_elements: Mapping[int, int]  # the largest tile that a task keeps through a loop
     product_depth: Mapping[int, int]  # how much of the summed axis one product takes
     pipeline_stages: int  # how many turns of a loop can load ahead; 0 if there is no such option
+    # On these major capabilities, Triton races in loops that carry a product through tensor memory.
+    racy_generations: tuple[int, ...] = ()
+    # On these, a chunk of the longest fp32 keys does not fit shared memory.
+    cramped_generations: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,6 +191,8 @@ CUDA = Backend(
         accumulator_elements={2: 8192, 4: 4096},
         product_depth={2: 64, 4: 32},
         pipeline_stages=3,
+        racy_generations=(10, 11),  # https://github.com/triton-lang/triton/issues/10590
+        cramped_generations=(7,),
     ),
     requirement=Requirement("CUDA", at_least="12", reason="older releases cannot target Hopper"),
 )

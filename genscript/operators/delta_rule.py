@@ -186,7 +186,9 @@ class DeltaRule(Variant):
         """A narrow one and a wide one."""
         most_elements = triton.accumulator_elements[self.dtype.size]
         columns = min(64, _tile(self.value_size), most_elements // self.key_tile)
-        stages = 1 if self.key_tile * self.dtype.size > 256 else triton.pipeline_stages
+        # Each stage holds a chunk in shared memory, of which many GPUs have only 99 KB.
+        most_stages = 1 if self.key_tile * self.dtype.size > 256 else 2 if self.dtype is FP32 else 3
+        stages = min(most_stages, triton.pipeline_stages)
         return Stripe(min(columns, 32), stages), Stripe(columns, min(stages, 2))
 
     def inverse_precision(self, triton: TritonTraits) -> str:

@@ -24,7 +24,7 @@ from tests.simulation import standing_in
 MATRIX_INSTRUCTION = re.compile(r"\b(v_mfma|v_wmma|wgmma\.mma|mma\.sync)")
 
 
-def compile_kernels(target, dtype, sizes, backward):
+def compile_kernels(target, dtype, sizes, backward, heads=(16, 32), launch=triton.JITFunction.run):
     """Makes the calls that a user would, but stops each launch once its kernel is compiled."""
     driver = SimpleNamespace(
         get_current_target=lambda: target,
@@ -32,20 +32,20 @@ def compile_kernels(target, dtype, sizes, backward):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    kernels, launch = [], triton.JITFunction.run
+    kernels, capability = [], divmod(target.arch, 10) if target.backend == "cuda" else None
     runtime, toolchain = Runtime(), TOOLCHAINS[target.backend]
     runtime.backend = toolchain.backend
 
     def only_compile(kernel, *arguments, **options):
         kernels.append(launch(kernel, *arguments, **options | {"warmup": True}))
 
-    inputs = make_inputs("cpu", [64, 128], dtype, sizes, heads=(16, 32))
+    inputs = make_inputs("cpu", [64, 128], dtype, sizes, heads=heads)
     w = inputs["k"].repeat_interleave(2, dim=2)
     shared = {name: inputs[name] for name in ("g", "initial_state", "cu_seqlens")}
     with (
         standing_in(runtime),
         patch.object(toolchain, "is_present", lambda: True),
-        patch.object(torch.cuda, "get_device_capability", lambda device: (8, 0)),
+        patch.object(torch.cuda, "get_device_capability", lambda device: capability),
         patch.object(triton.JITFunction, "run", only_compile),
     ):
         v = inputs["v"].clone().requires_grad_(backward)

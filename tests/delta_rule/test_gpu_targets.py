@@ -14,15 +14,61 @@ from kernelgen.genscript.output import write_files
 from kernelgen.genscript.render import render_variant
 from tests.ascend import interpreter, lowering, simulated, toolkit
 from tests.delta_rule.oracle import make_inputs, slice_from_nan
-from tests.processes import run_python
+from tests.processes import ROOT, run_python, start_python
 
-TRITON = toolkit.TRITON.with_name("triton-3.6.0")
+TRITON, NEWEST_TRITON = (toolkit.TRITON.with_name(f"triton-{each}") for each in ("3.6.0", "3.8.0"))
+SHARED_KB = {75: 64, 86: 99, 100: 227, 120: 99}  # the most that a block can have
+SERIAL = "scan,scan_both_ways,pass_states"
+# Capability, type, K, V, heads, and the kernels unless it is all. Each part gets every kernel, and
+# the serial ones in the shapes that take the most there.
+MEMORY_CASES = {
+    TRITON: (
+        f"75,float32,128,128,2,{SERIAL}",
+        f"86,float32,256,256,2,{SERIAL}",
+        "100,bfloat16,128,128,2",
+        f"100,bfloat16,128,128,64,{SERIAL}",
+    ),
+    NEWEST_TRITON: (
+        "75,float16,256,256,64",
+        "86,float32,64,64,2",
+        "120,float32,64,256,64",
+        f"120,bfloat16,128,128,2,{SERIAL}",
+    ),
+}
+
+
+def require(triton):
+    if not triton.is_dir():
+        pytest.skip(f"no {triton.name}: run .ci/install.d/delta_rule.sh")
+
+
+@pytest.mark.parametrize("triton", MEMORY_CASES, ids=lambda path: path.name)
+def test_nvidia_kernels_fit_shared_memory_and_keep_out_of_tensor_memory(triton):
+    """Triton has a race in loops that carry a product through tensor memory."""
+    require(triton)
+    command = ("-m", "tests.delta_rule.triton_memory", *MEMORY_CASES[triton])
+    output = run_python(*command, PYTHONPATH=f"{triton}:{ROOT / 'src'}:{ROOT}")
+    report = json.loads(output.splitlines()[-1])
+    for case in MEMORY_CASES[triton]:
+        assert len(report[case]) == (3 if case.endswith(SERIAL) else 8)
+        for name, memory in report[case].items():
+            assert 0 < memory["shared"] <= SHARED_KB[int(case.partition(",")[0])] << 10, (
+                case,
+                name,
+            )
+            assert not memory["tensor"], (case, name)
+
+
+def test_keys_that_cannot_fit_a_t4_are_refused():
+    require(TRITON)
+    command = ("-m", "tests.delta_rule.triton_memory", "75,float32,136,16,2")
+    with start_python(*command, PYTHONPATH=f"{TRITON}:{ROOT / 'src'}:{ROOT}") as process:
+        assert "ValueError: GPUs before sm_80 lack the shared memory" in process.communicate()[0]
 
 
 @pytest.mark.parametrize("arch", HIP.targets)
 def test_amd_kernels_use_matrix_cores_and_fit(arch):
-    if not TRITON.is_dir():
-        pytest.skip(f"no {TRITON.name}: run .ci/install.d/delta_rule.sh")
+    require(TRITON)
     program = f"import sys; sys.path.insert(0, {str(TRITON)!r})\n"
     backward = arch == "gfx942"  # its five kernels take long to compile
     program += "from tests.delta_rule.compile_triton import main\n"
