@@ -1,6 +1,7 @@
 """An optimizer's numbers: torch's `param_groups` on the host, and their mirror on the device."""
 
 import math
+import struct
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, Self
@@ -41,7 +42,8 @@ class ParamGroup(dict[str, Any]):
             else:
                 self.tensor_names.discard(name)
                 if self._matrix is not None and value is not None:
-                    self._matrix[:, column].index_fill_(0, self._device_rows, float(value))
+                    (bits,) = struct.unpack("q", struct.pack("d", value))
+                    self._bits_of(name).index_fill_(0, self._device_rows, bits)
         elif any(switch.name == name for switch in self._rule.switches):
             raise ValueError(f"{name} chooses the kernel, so it is set once, for all the tables")
         super().__setitem__(name, value)
@@ -58,8 +60,13 @@ class ParamGroup(dict[str, Any]):
         """A setting given as a tensor can change in place, so each step copies it."""
         assert self._matrix is not None
         for name in self.tensor_names:
-            value = self[name].detach().to(self._matrix).reshape(1).expand(len(self._rows))
-            self._matrix[:, self._columns[name]].index_copy_(0, self._device_rows, value)
+            value = self._matrix.new_empty(len(self._rows)).copy_(self[name].detach().reshape(()))
+            self._bits_of(name).index_copy_(0, self._device_rows, value.view(torch.int64))
+
+    def _bits_of(self, name: str) -> Tensor:
+        """A column as integers. Ascend can copy and fill float64, but not index or convert it."""
+        assert self._matrix is not None
+        return self._matrix.view(torch.int64)[:, self._columns[name]]
 
     def keep_tensors_of(self, old: "ParamGroup") -> None:
         """Put these values into the tensors that `old` has, which a user or a graph may hold."""

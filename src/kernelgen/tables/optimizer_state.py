@@ -79,7 +79,9 @@ class OptimizerState:
         if self.clock.is_meta:
             self._start(layout)
         self.clock, self.swept = self.clock.to(device), self.swept.to(device)
-        self.numbers, self.receipts = self.numbers.to(device), self.receipts.to(device)
+        self.receipts = self.receipts.to(device)
+        if self.numbers.device != device:  # on Ascend, to() would round them to float32
+            self.numbers = torch.empty_like(self.numbers, device=device).copy_(self.numbers)
         self.layout, self.flats = layout, flats
 
     def dtype_of(self, state: State, weights: torch.dtype) -> torch.dtype:

@@ -106,7 +106,10 @@ class _TableSweep:
 
     def _swept(self, columns: Columns) -> Columns:
         rows, device = {name: _packed(each) for name, each in columns.items()}, columns[IDS].device
-        numbers, clock, fault = (each.to(device, copy=True) for each in self._inputs)
+        # On Ascend, to() would round the numbers to float32.
+        numbers, clock, fault = (
+            torch.empty_like(each, device=device).copy_(each) for each in self._inputs
+        )
         _sweep(self._state, self._index, rows, numbers, clock, fault)
         own = numbers[self._index]
         self._largest = own if self._largest is None else own.maximum(self._largest.to(device))
