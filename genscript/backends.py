@@ -41,7 +41,9 @@ class Dialect:
     float_to_half: str
     dynamic_shared: str
     launch_bounds: str
-    launch: str
+    allow_shared: str  # lets a kernel have more dynamic shared memory than the default
+    most_threads: int  # that a launch can always have along its first axis
+    old_driver_statuses: tuple[str, ...]  # they mean that the driver predates the compiler
     has_dependent_launch: bool  # a kernel may start while the one before it still runs
     array_registers: int  # the floats that a thread can keep in arrays without spilling
 
@@ -176,10 +178,9 @@ CUDA = Backend(
         float_to_half='asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(value))',
         dynamic_shared="extern __shared__ uint4 words[];",
         launch_bounds="__launch_bounds__(threads, blocks)",
-        launch=(
-            "constexpr auto kLimit = cudaFuncAttributeMaxDynamicSharedMemorySize;\n"
-            "if (shared_bytes) cudaFuncSetAttribute(kernel, kLimit, shared_bytes);\n"
-            "kernel<<<blocks, threads, shared_bytes, stream>>>(arguments...)"
+        allow_shared=(
+            "cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, "
+            "shared_bytes)"
         ),
         has_dependent_launch=True,
         array_registers=128,
@@ -233,7 +234,9 @@ HIP = Backend(
         float_to_half="half = __builtin_bit_cast(Half, _Float16(value))",
         dynamic_shared="HIP_DYNAMIC_SHARED(uint4, words)",
         launch_bounds="__launch_bounds__(threads)",  # a second value would count waves
-        launch="hipLaunchKernelGGL(kernel, blocks, threads, shared_bytes, stream, arguments...)",
+        allow_shared="",
+        most_threads=2**32 - 1,
+        old_driver_statuses=(),
         has_dependent_launch=False,
         array_registers=64,
     ),

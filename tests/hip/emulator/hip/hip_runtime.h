@@ -1,5 +1,7 @@
 // Stands in for HIP's header, so that a host compiler builds kernels that scheduler.h can run.
 #pragma once
+#include <utility>
+
 #include "../intrinsics.h"
 #include "../scheduler.h"
 
@@ -108,3 +110,23 @@ void hipLaunchKernelGGL(Kernel kernel, dim3 blocks, dim3 threads, size_t shared_
   const auto call = [](void* closure) { (*static_cast<decltype(body)*>(closure))(); };
   emulator::run({blocks, threads, shared_bytes, warpSize, &shared_variable, call, &body});
 }
+
+namespace emulator {
+
+template <class... Parameters, size_t... kPositions>
+void call(void (*kernel)(Parameters...), void** pointers, std::index_sequence<kPositions...>) {
+  kernel(*static_cast<Parameters*>(pointers[kPositions])...);
+}
+
+template <class... Parameters>
+hipError_t launch_kernel(void (*kernel)(Parameters...), dim3 blocks, dim3 threads, void** pointers,
+                         size_t shared_bytes, hipStream_t stream) {
+  const auto body = [=] { call(kernel, pointers, std::index_sequence_for<Parameters...>()); };
+  hipLaunchKernelGGL(body, blocks, threads, shared_bytes, stream);
+  return hipGetLastError();
+}
+
+}  // namespace emulator
+
+// An address alone has no parameter types, so this takes `kernel` from the launch() that it is in.
+#define hipLaunchKernel(function, ...) emulator::launch_kernel(kernel, __VA_ARGS__)
