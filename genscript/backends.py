@@ -15,6 +15,7 @@ class Target:
     name: str
     flags: tuple[str, ...] = ()
     cpu_features: frozenset[str] = frozenset()
+    includes: tuple["Target", ...] = ()  # if it serves several chips, their own targets
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,21 @@ def cuda_target(capability: int) -> Target:
     return Target(f"sm_{capability}", (f"-gencode=arch=compute_{arch},code=sm_{arch}",))
 
 
+# Its PTX is Hopper's. Older PTX would lack the wait that a kernel needs when it is launched early.
+PORTABLE = Target(
+    "portable",
+    ("-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"),
+    includes=(cuda_target(80), cuda_target(90)),
+)
+
+
+def cuda_targets_for(capability: int) -> list[Target]:
+    """What a GPU can run, best first. It takes the code of earlier chips of its generation."""
+    generation = range(capability // 10 * 10, capability)
+    earlier = [each for each in (120, 100, 86, 80, 70) if each in generation]
+    return [*map(cuda_target, (capability, *earlier)), *([PORTABLE] if capability >= 80 else [])]
+
+
 def hip_target(arch: str) -> Target:
     # The host pass of the compiler cannot see the wave width, so each library is built for one.
     lanes = 64 if arch.startswith("gfx9") else 32
@@ -134,19 +150,11 @@ CUDA = Backend(
     device_type="cuda",
     template_pattern="simt/{operator}/{template}.cu.j2",
     source_suffix=".cu",
-    arch_pattern=r"sm(\d{2,3}|90a)",  # sm_90 is always built as sm_90a
+    arch_pattern=r"sm(\d{2,3}|90a)|portable",  # sm_90 is always built as sm_90a
     arch_example="sm_90",
-    target_for=lambda name: cuda_target(int(name.strip("sma"))),
+    target_for=lambda name: PORTABLE if name == "portable" else cuda_target(int(name.strip("sma"))),
     flags=("-std=c++17", "-O3", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"),
-    targets=_by_name(
-        Target(
-            "portable",
-            (
-                "-gencode=arch=compute_80,code=sm_80",
-                "-gencode=arch=compute_90,code=[sm_90,compute_90]",
-            ),
-        )
-    ),
+    targets=_by_name(PORTABLE),
     dialect=Dialect(
         header="cuda_runtime.h",
         api="cuda",
@@ -182,6 +190,8 @@ CUDA = Backend(
             "cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, "
             "shared_bytes)"
         ),
+        most_threads=32 * (2**31 - 1),
+        old_driver_statuses=("cudaErrorInsufficientDriver", "cudaErrorUnsupportedPtxVersion"),
         has_dependent_launch=True,
         array_registers=128,
     ),

@@ -19,3 +19,7 @@ class BuildError(KernelgenError, RuntimeError):
 
 class UnsupportedToolchain(KernelgenError, ImportError):
     """A backend's toolchain is missing, or its version is outside the supported range."""
+
+
+class MissingToolchain(UnsupportedToolchain):
+    """A backend has no toolchain here at all."""

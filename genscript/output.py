@@ -39,18 +39,23 @@ def rendered_from(template: str, folder: Path) -> list[Path]:
 
 
 def write_files(files: Files, folder: Path) -> list[str]:
-    """Write the stale files, each by rename, so that a reader never sees half of one."""
+    """Write the stale files, unless one of them is a user's."""
     stale = stale_files(files, folder)
     for path in (folder / name for name in stale):
         if path.is_file() and path.stat().st_size and not _is_generated(path):
             raise KernelgenError(f"{path} was not written by kernelgen; choose another folder")
-    for name in stale:
+    replace_files({name: files[name] for name in stale}, folder)
+    return stale
+
+
+def replace_files(files: Files, folder: Path) -> None:
+    """Each by rename, so that a reader never sees half of one."""
+    for name, text in files.items():
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{uuid.uuid4().hex}")
-        draft.write_bytes(files[name].encode())
+        draft.write_bytes(text.encode())
         os.replace(draft, path)
-    return stale
 
 
 def _is_generated(path: Path, source: str = "") -> bool:

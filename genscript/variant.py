@@ -31,6 +31,10 @@ class Implementation:
     def serves(self, target: Target) -> bool:
         return self.targets is None or target.name in self.targets
 
+    def targets_within(self, target: Target) -> list[Target]:
+        """What to compile it for, when a build is for `target`."""
+        return [target] if self.serves(target) else list(filter(self.serves, target.includes))
+
 
 @dataclass(frozen=True)
 class Variant(ABC):
@@ -64,6 +68,11 @@ class Variant(ABC):
     def spec_file(self) -> Path | None:
         """Where its spec is written, if that can be a user's file."""
         return None
+
+    @property
+    def project_folder(self) -> Path | None:
+        """Where a project ships the build of its own specs: beside the file that has them."""
+        return self.spec_file.with_name("generated") if self.spec_file else None
 
     @property
     def is_built_in(self) -> bool:

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from kernelgen.build import package
 from kernelgen.build.request import Request
-from kernelgen.genscript.backends import ASCEND, BACKENDS, CPU, CUDA, HIP, cuda_target
+from kernelgen.genscript.backends import ASCEND, BACKENDS, CPU, CUDA, HIP, cuda_targets_for
 from kernelgen.genscript.dtypes import BF16, FP32
 from kernelgen.genscript.errors import SpecError, UnsupportedToolchain
 from kernelgen.genscript.operators import delta_rule
@@ -82,19 +81,12 @@ def test_a_device_falls_back_from_what_it_cannot_run(
                 if not has_library:
                     raise UnsupportedToolchain("no nvcc")
 
-    targets = [cuda_target(capability), *CUDA.targets.values()]
+    targets = cuda_targets_for(capability)
     monkeypatch.setattr(RUNTIMES["cuda"], "targets", lambda device: targets)
     monkeypatch.setattr(loader, "backend_for", lambda device: CUDA)
     monkeypatch.setattr(loader, "load", lambda variant, device: Binding)
     chosen = loader.runnable(Chunked(BF16, 128, 128), torch.device("cuda:0"))
     assert (chosen.implementation(CUDA) is delta_rule.HOPPER) == is_tuned
-
-
-def test_nothing_is_compiled_for_a_target_that_cannot_run_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(package, "_wanted", lambda *_: [(CUDA, Chunked(BF16, 128, 128))])
-    messages = []
-    package.build(Request(operators=["delta_rule"], arch="sm_80"), tmp_path, messages.append)
-    assert messages[-1] == "loaded and verified 0 libraries"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The cache and the loader, under the faults that break other libraries' builds."""
 
+import errno
+import fcntl
 import os
 import shutil
 import signal
@@ -7,18 +9,22 @@ import time
 from dataclasses import replace
 
 import pytest
+import torch
 
 from kernelgen import BuildError, UnsupportedToolchain
 from kernelgen.build import toolchains
-from kernelgen.build.cache import cached_library, cached_sources
+from kernelgen.build.cache import any_cached_library, cached_library, cached_sources
 from kernelgen.build.package import build
 from kernelgen.build.request import Request
 from kernelgen.build.unit import Unit
 from kernelgen.build.verify import open_library
 from kernelgen.genscript import render
 from kernelgen.genscript.backends import CPU, Target
+from kernelgen.genscript.dtypes import FP32
+from kernelgen.genscript.operators.delta_rule import Recurrent
 from kernelgen.genscript.operators.embedding import OPERATOR, Sort
 from kernelgen.genscript.output import write_files
+from kernelgen.runtime.loader import load_for
 from tests.processes import run_python, start_python
 
 SIZES = {"sort": Sort().entries[0].struct_size}
@@ -85,9 +91,9 @@ def test_eight_processes_share_one_compile(unit, compiler):
     assert compiler.runs == 1
 
 
-def test_build_that_was_killed_leaves_nothing_in_the_way(unit, compiler, cache):
+def test_build_that_was_killed_leaves_nothing_in_the_way(unit, compiler, cache, tmp_path):
     (compiler.folder / "stall").touch()
-    with start_python("-c", FIRST_USE, unit.source) as process:
+    with start_python("-c", FIRST_USE, unit.source, TMPDIR=tmp_path) as process:
         while compiler.runs == 0 and process.poll() is None:
             time.sleep(0.02)
         os.killpg(process.pid, signal.SIGKILL)
@@ -95,6 +101,72 @@ def test_build_that_was_killed_leaves_nothing_in_the_way(unit, compiler, cache):
     (compiler.folder / "stall").unlink()
     run_python("-c", FIRST_USE, unit.source)
     assert sorted(path.suffix for path in (cache / "libraries").iterdir()) == [".lock", ".so"]
+
+
+DAMAGE = {
+    "cut short": lambda code: code[: len(code) // 2],
+    "empty": lambda code: b"",
+    "zeros": lambda code: bytes(len(code)),
+    "one bit": lambda code: code[:5000] + bytes([code[5000] ^ 1]) + code[5001:],
+}
+
+
+def test_damaged_library_is_compiled_again(unit, compiler):
+    library = cached_library(unit)
+    whole = library.read_bytes()
+    for damage in DAMAGE.values():
+        library.write_bytes(damage(whole))
+        assert any_cached_library([unit]) is None
+    assert cached_library(unit).read_bytes() == whole
+    assert compiler.runs == 2
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damaged_source_is_written_again(damage):
+    files = {"cpu/source.cpp": "// text\n" * 1000}
+    path = cached_sources(files) / "cpu/source.cpp"
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    cached_sources(files)
+    assert path.read_text() == files["cpu/source.cpp"]
+
+
+def test_library_is_on_disk_before_it_has_its_name(unit, compiler, cache, monkeypatch):
+    synced = []
+
+    def fsync(handle):
+        synced.append((os.fstat(handle).st_size, list(cache.rglob("*.so"))))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    size = cached_library(unit).stat().st_size
+    assert synced == [(size, [])]
+
+
+def test_file_system_without_locks(unit, compiler, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    open_library(cached_library(unit), Sort().spec_hash, SIZES)
+
+
+def test_other_spellings_of_a_compiler_are_the_same_one(tmp_path, monkeypatch):
+    def identity(command):
+        monkeypatch.setenv("CXX", command)
+        return toolchains.TOOLCHAINS["cpu"].identity()
+
+    (tmp_path / "c++").symlink_to(shutil.which("g++"))
+    assert identity("g++") == identity(str(tmp_path / "c++")) == identity("env g++")
+    assert identity("g++") != identity("g++ -ffast-math")
+
+
+def test_cache_serves_a_machine_with_no_compiler_until_it_is_damaged(compiler, cache, monkeypatch):
+    variant, device = Recurrent(FP32, 8, 24), torch.device("cpu")
+    library = load_for.__wrapped__(variant, CPU).library.path(device)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert load_for.__wrapped__(variant, CPU).library.path(device) == library
+    os.truncate(library, 5000)
+    with pytest.raises(UnsupportedToolchain, match="recurrent_fp32_k8_v24 has not been built"):
+        load_for.__wrapped__(variant, CPU).library.path(device)
 
 
 def test_header_flag_or_compiler_change_rebuilds(unit, compiler):
@@ -135,9 +207,9 @@ def test_unwritable_cache_is_named_with_the_fix(unit, cache):
             use()
 
 
-def test_full_cache_is_named_with_the_fix(unit, compiler):
+def test_full_disk_is_named_with_the_fix(unit, compiler):
     (compiler.folder / "fail").write_text("ld: final link failed: No space left on device\n")
-    with pytest.raises(BuildError, match=r"is full\. Set KERNELGEN_CACHE_DIR"):
+    with pytest.raises(BuildError, match=r"is full\. Set TMPDIR"):
         cached_library(unit)
 
 

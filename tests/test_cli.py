@@ -1,4 +1,5 @@
 import ast
+import json
 import shutil
 
 import pytest
@@ -51,6 +52,8 @@ def test_names_ignore_letter_case_and_paths_may_hold_spaces(tmp_path):
     [
         (["--backend", "cpu, CUDA"], ["--backend", "cpu", "--backend", "cuda"]),
         (["--arch", "SM90a", "--optimizer", "sgd,Adam"], ["--backend=cuda", "--optimizer=adam"]),
+        (["--arch=sm_80", "--arch=gfx942"], ["--backend=cuda,hip"]),
+        (["--arch=sm_80; sm_90, avx2"], ["--backend=cuda,cpu"]),
         (["--arch", "AVX-512", "--weights-dtype", "float16"], ["--backend", "cpu"]),
         (["--backend= cpu", "--operator=Delta-Rule"], ["--backend=cpu", "--operator=delta_rule"]),
         (["--arch=950", "--launch-mode=simt_only"], ["--arch=950", "--launch-mode=simt-only"]),
@@ -180,6 +183,54 @@ def test_faulty_template_is_reported_with_its_file_and_line(tmp_path, monkeypatc
 
 def test_list_shows_derived_types():
     assert "momentum1: per row; fp32 for fp32, fp32 for fp16" in kernelgen("list").output
+
+
+def test_list_as_json():
+    report = json.loads(kernelgen("list", "--json").stdout)
+    assert report["operators"]["sampling"]["backends"] == ["cpu", "cuda", "hip", "ascend"]
+    optimizer = report["optimizers"]["RowwiseAdagrad"]
+    assert optimizer["defaults"]["lr"] == 0.01
+    assert optimizer["states"]["momentum1"]["per"] == "row"
+    assert optimizer["states"]["momentum1"]["dtypes"]["fp16"] == "fp32"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variable", "status"),
+    [([], "", 0), (["--backend=CPU"], "", 0), (["--backend=cpu,cuda"], "", 1), ([], "cuda", 1)],
+)
+def test_doctor_fails_if_a_requested_backend_is_off(monkeypatch, arguments, variable, status):
+    monkeypatch.setenv("KERNELGEN_CUDA_VERSION", "9.2")
+    monkeypatch.setenv("KERNELGEN_BACKENDS", variable)
+    result = kernelgen("doctor", "--json", *arguments)
+    assert result.exit_code == status
+    backends = json.JSONDecoder().raw_decode(result.stdout)[0]["backends"]
+    assert backends["cpu"]["on"] and not backends["cuda"]["on"]
+    assert "needs CUDA 12" in backends["cuda"]["operators"]["embedding"]["problem"]
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("render --backend c", ["cpu", "cuda"]),
+        ("doctor --backend cpu,H", ["cpu,hip"]),
+        ("build --backend nonsense --operator delta-", ["delta_rule"]),
+        ("build --optimizer sg", ["SGD"]),
+        ("build --weights-dtype b", ["bf16"]),
+        ("build --arch avx", ["avx512", "avx2"]),
+    ],
+)
+def test_names_complete_in_the_shell(line, offered):
+    words = {"COMP_WORDS": f"kernelgen {line}", "COMP_CWORD": str(len(line.split()))}
+    words["_KERNELGEN_COMPLETE"] = "bash_complete"
+    output = CliRunner().invoke(main, env=words, prog_name="kernelgen").output
+    assert output.split() == [f"plain,{each}" for each in offered]
+
+
+def test_a_build_that_compiles_nothing_says_so(tmp_path):
+    nowhere = dict.fromkeys(("CXX", "CUDA_HOME", "ROCM_PATH"), "/nowhere")
+    command = ["build", "--operator=sampling", f"--out={tmp_path}"]
+    result = CliRunner().invoke(main, command, env=nowhere | {"KERNELGEN_BACKENDS": ""})
+    assert result.exit_code == 0 and "no kernels were compiled" in result.output
 
 
 def test_doctor_says_why_a_backend_is_off(monkeypatch, tmp_path):

@@ -33,6 +33,7 @@ def compilers(tmp_path, monkeypatch):
         script = f'[ "$1" = --version ] && echo "{version}" && exit\ntouch "$0.ran"\nexit 1'
         (folder / name).write_text(f"#!/bin/sh\n{script}\n")
         (folder / name).chmod(0o755)
+    monkeypatch.setenv("KERNELGEN_CACHE_DIR", str(tmp_path / "cache"))
     for name in ("ROCM_PATH", "CUDA_HOME"):
         monkeypatch.setenv(name, str(folder.parent))
     for name in ("KERNELGEN_ROCM_VERSION", "KERNELGEN_CUDA_VERSION", "KERNELGEN_BACKENDS"):

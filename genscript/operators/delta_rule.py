@@ -69,7 +69,7 @@ CU_SEQLENS = Tensor("cu_seqlens", INDICES, ("offset_count",), optional=True)
 HOPPER = Implementation(
     "hopper/{operator}/{template}.cu.j2",
     backends=(CUDA,),
-    targets=("sm_90", "portable"),  # the portable library has code for sm_90 too
+    targets=("sm_90",),
     applies=lambda variant: variant.suits_hopper and not variant.portable,
     row_alignment=16,
 )

@@ -1,24 +1,24 @@
 """The `kernelgen` command."""
 
+import json
 import os
-from collections import defaultdict
+import re
 from collections.abc import Callable, Iterable
-from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
+from kernelgen import reports
 from kernelgen.build import GENERATED, package
-from kernelgen.build.cache import cache_folder
 from kernelgen.build.request import Request, folded
-from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.genscript.ascend.chips import MODES
 from kernelgen.genscript.backends import BACKENDS
 from kernelgen.genscript.dtypes import FLOATS
 from kernelgen.genscript.errors import KernelgenError
-from kernelgen.genscript.operators import find_operator, operator_names
-from kernelgen.runtime.gate import require
+from kernelgen.genscript.operators import operator_names
+from kernelgen.genscript.optimizers import BUILT_IN
 
 Command = Callable[..., None]
 
@@ -53,16 +53,39 @@ class _Path(click.Path):
         return Path(os.fsdecode(super().convert(os.path.expanduser(value), param, ctx)))
 
 
-def _names(flag: str, name: str, kind: _Name | None) -> Callable[[Command], Command]:
-    """An option that can be repeated, or given a list with commas."""
+def _names(
+    flag: str, name: str, names: _Name | Iterable[str], text: str = ""
+) -> Callable[[Command], Command]:
+    """An option that can be repeated, or given a list with commas.
+
+    A `_Name` has all that it may be. Other `names` are only what the shell offers.
+    """
+    offered = list(names.choices if isinstance(names, _Name) else names)
 
     def split(ctx: click.Context, param: click.Parameter, values: Iterable[str]) -> list[str]:
-        names = [each for value in values for each in value.split(",")]
-        return [kind.convert(each, param, ctx) for each in names] if kind else names
+        typed = [each.strip() for value in values for each in re.split("[,;]", value)]
+        return (
+            [names.convert(each, param, ctx) for each in typed]
+            if isinstance(names, _Name)
+            else typed
+        )
 
-    text = f"Any of {', '.join(kind.choices) if kind else 'those that `list` shows'}. Default: all."
-    return click.option(flag, name, metavar="NAME,...", multiple=True, callback=split, help=text)
+    def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+        earlier, comma, last = typed.rpartition(",")
+        return [earlier + comma + each for each in offered if folded(each).startswith(folded(last))]
 
+    return click.option(
+        flag,
+        name,
+        metavar="NAME,...",
+        multiple=True,
+        callback=split,
+        shell_complete=complete,
+        help=text or f"Any of {', '.join(offered)}. Default: all.",
+    )
+
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
 _spec_option = click.option(
     "--spec",
@@ -75,16 +98,33 @@ _spec_option = click.option(
 
 def _request_options(command: Command) -> Command:
     dtypes = _Name(map(str, FLOATS), **{dtype.torch_name: str(dtype) for dtype in FLOATS})
+    archs = [
+        name for backend in BACKENDS.values() for name in (*backend.targets, backend.arch_example)
+    ]
     options = (
         _names("--backend", "backends", _Name(BACKENDS)),
         _names("--operator", "operators", _Name(operator_names())),
         _spec_option,
-        _names("--optimizer", "optimizers", None),
+        _names(
+            "--optimizer",
+            "optimizers",
+            [each.name for each in BUILT_IN],
+            "Any of those that `list` shows. Default: all.",
+        ),
         _names("--weights-dtype", "weights_dtypes", dtypes),
         click.option(
+            "--variant",
+            "selectors",
+            metavar="VARIANT",
+            multiple=True,
+            help="One variant, such as embedding.update_adam_fp16, or as an error spelled it.",
+        ),
+        _names(
             "--arch",
-            help="An Ascend chip such as Ascend910B4, to add C++ launchers for; or the one target "
-            "to compile for, such as gfx942, sm_90 or avx2.",
+            "archs",
+            dict.fromkeys(archs),
+            "The targets to compile for, such as sm_90, gfx942 or avx2; or an Ascend chip such as "
+            "Ascend910B4, to add C++ launchers for.",
         ),
         click.option(
             "--launch-mode",
@@ -126,63 +166,25 @@ def render(out: Path, check: bool, **request: Any) -> None:
 @_request_options
 def build(out: Path, **request: Any) -> None:
     """Render, compile and verify the common or named variants."""
-    package.build(Request(**request), out, click.echo)
+    package.build(Request(**request), out, click.echo, partial(click.echo, err=True))
 
 
 @main.command("list")
 @_spec_option
-def list_specs(spec_files: tuple[Path, ...]) -> None:
+@_json_option
+def list_specs(spec_files: tuple[Path, ...], as_json: bool) -> None:
     """Show the operators, and the optimizers with their derived types."""
-    click.echo("Operators")
-    for operator in map(find_operator, operator_names()):
-        click.echo(f"  {operator.name}: {operator.doc}")
-    click.echo("\nOptimizers")
-    for optimizer in Request(spec_files=spec_files).chosen_optimizers():
-        fields = [f"{each.name}={each.default}" for each in optimizer.hyper_parameters]
-        for switch in optimizer.switches:
-            value = switch.value
-            typed = value.name.lower() if isinstance(value, Enum) else value
-            fields.append(f"{switch.name}={typed!r}")
-        click.echo(f"  {optimizer.name}({', '.join(fields)})")
-        for state in optimizer.states:
-            types = ", ".join(f"{state.dtype(table)} for {table}" for table in FLOATS)
-            click.echo(f"    {state.name}: per {state.rank.name.lower()}; {types} tables")
+    report = reports.specs(Request(spec_files=spec_files).chosen_optimizers())
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(reports.specs_text(report)))
 
 
 @main.command()
-def doctor() -> None:
+@_names("--backend", "backends", _Name(BACKENDS), "Exit 1 if any of these is off.")
+@_json_option
+def doctor(backends: list[str], as_json: bool) -> None:
     """Show the toolchains, the cache, and why a backend is off."""
-    try:
-        import torch
-    except ImportError:
-        click.echo("torch: not installed; rendering and building still work")
-    else:
-        click.echo(f"torch: {torch.__version__}, {torch.cuda.device_count()} GPUs")
-    cached = len(list(cache_folder().glob("libraries/*.so")))
-    click.echo(f"cache: {cache_folder()} ({cached} libraries)")
-    for name in TOOLCHAINS:
-        try:
-            click.echo("\n  ".join([f"{name}: {_toolchain_found(name)}", *_operator_states(name)]))
-        except KernelgenError as error:  # a bad variable, which does not concern other backends
-            click.echo(f"{name}: off: {error}")
-
-
-def _toolchain_found(backend: str) -> str:
-    toolchain = TOOLCHAINS[backend]
-    otherwise = "Triton-Ascend" if toolchain.is_present() else "no compiler"
-    found, version = " ".join(toolchain.compiler() or [otherwise]), toolchain.version()
-    return f"{found}, {version[0]} (from {version[1]})" if version else found
-
-
-def _operator_states(backend: str) -> list[str]:
-    """Operators that are off for one reason share a line."""
-    lines, reasons = [], defaultdict(list)
-    for operator in operator_names():
-        folder = GENERATED / backend / operator
-        try:
-            require(backend, operator, folder / "__init__.py")
-        except KernelgenError as error:
-            reasons[str(error)].append(operator)
-        else:
-            lines.append(f"{operator}: on, {len(list(folder.glob('*.so')))} prebuilt libraries")
-    return lines + [f"{', '.join(names)}: off: {reason}" for reason, names in reasons.items()]
+    report = reports.machine()
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(reports.machine_text(report)))
+    required = (backend.name for backend in Request(backends=backends).required_backends())
+    if off := [name for name in required if not report["backends"][name]["on"]]:
+        raise click.ClickException(f"{' and '.join(off)} {'are' if off[1:] else 'is'} off")

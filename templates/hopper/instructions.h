@@ -59,10 +59,8 @@ KERNELGEN_INLINE void store_quarters(const uint32_t (&q)[4], SharedAddress row) 
 #define KERNELGEN_STORE(option)                                                              \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" option ".shared.b16 [%4], {%0, %1, %2, %3};" \
                :: "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "r"(row) : "memory")
-#if __CUDA_ARCH__ >= 900  // a library for several GPUs holds an older copy too, which never runs
   if constexpr (kFlip) KERNELGEN_STORE(".trans");
   if constexpr (!kFlip) KERNELGEN_STORE("");
-#endif
 #undef KERNELGEN_STORE
 }
 

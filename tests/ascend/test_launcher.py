@@ -186,6 +186,7 @@ def test_build_writes_the_object_files_that_the_header_names(tmp_path):
         ("--arch 910_93 --launch-mode simt-only", "Ascend910_9391 has no simt-only launch mode"),
         ("--arch Ascend123", "no Ascend chip 'Ascend123'"),
         ("--arch z80", "no arch 'z80'"),
+        ("--arch 910B4,950", "910B4 and 950 each need an --out of their own"),
         ("--launch-mode simd", "--launch-mode needs an Ascend chip"),
         ("--arch gfx942 --launch-mode simd", "--launch-mode needs an Ascend chip"),
         ("--backend cpu --arch Ascend910B4", "needs --backend ascend"),
@@ -198,6 +199,7 @@ def test_impossible_targets_are_refused_by_name(tmp_path, options, message):
 
 
 def test_arch_narrows_another_backend_to_one_target():
-    request = Request(arch="GFX942")
+    request = Request(archs=["AVX2"])
     (backend,) = request.chosen_backends()
-    assert (backend.name, [each.name for each in request.targets(backend)]) == ("hip", ["gfx942"])
+    targets = request.targets(backend, print)
+    assert (backend.name, [each.name for each in targets]) == ("cpu", ["avx2"])

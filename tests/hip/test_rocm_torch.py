@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kernelgen.build.toolchains import TOOLCHAINS
-from kernelgen.genscript.backends import CUDA, HIP
+from kernelgen.genscript.backends import CUDA, HIP, hip_target
 from kernelgen.runtime.devices import RUNTIMES, backend_for, runtime_for
 from tests.hip.code_objects import ASSEMBLED, amd_compiler
 from tests.processes import run_python
@@ -100,15 +100,15 @@ def test_what_an_install_compiles_for(tmp_path, monkeypatch, agents, variable, e
         (tmp_path / "bin" / name).chmod(0o755)
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
     monkeypatch.setenv("PYTORCH_ROCM_ARCH", variable)
-    assert [target.name for target in TOOLCHAINS["hip"].install_targets()] == expected
+    assert [target.name for target in TOOLCHAINS["hip"].install_targets(print)] == expected
 
 
-@pytest.mark.parametrize(("version", "knows_it"), [("6.2.41134-65d174c3e", False), ("7.0.1", True)])
-def test_an_install_leaves_out_a_chip_that_hipcc_predates(tmp_path, monkeypatch, version, knows_it):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/hipcc").write_text(f"#!/bin/sh\necho HIP version: {version}\n")
-    (tmp_path / "bin/hipcc").chmod(0o755)
-    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
-    monkeypatch.delenv("PYTORCH_ROCM_ARCH", raising=False)
-    names = [target.name for target in TOOLCHAINS["hip"].install_targets()]
-    assert "gfx942" in names and ("gfx950" in names) == knows_it
+def test_an_install_leaves_out_chips_that_are_too_old_or_too_new(monkeypatch):
+    chips = [[hip_target(arch)] for arch in ("gfx803", "gfx942", "gfx1990")]
+    monkeypatch.setattr(TOOLCHAINS["hip"], "install_chips", lambda: chips)
+    warnings = []
+    with amd_compiler():
+        assert TOOLCHAINS["hip"].install_targets(warnings.append) == chips[1]
+    old, new = warnings
+    assert "gfx803: the kernels need gfx900" in old
+    assert "gfx1990" in new and "hipcc does not know it" in new

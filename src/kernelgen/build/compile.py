@@ -5,7 +5,8 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,18 +30,30 @@ class _Job:
 
 
 def compile_units(
-    destinations: Mapping[Unit, Path], scratch: Path, progress: Progress | None = None
-) -> None:
-    """Compile in a new folder under `scratch`, then rename each library to its destination."""
-    scratch.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".build-", dir=scratch) as name:
+    units: Sequence[Unit], progress: Progress | None = None
+) -> Iterator[tuple[Unit, bytes]]:
+    """Each unit with its library. They are compiled in a folder that no other process knows."""
+    with tempfile.TemporaryDirectory(prefix="kernelgen-") as name:
         folder = Path(name)
-        jobs = [_stage(unit, folder, str(index)) for index, unit in enumerate(destinations)]
+        jobs = [_stage(unit, folder, str(index)) for index, unit in enumerate(units)]
         plan = render_template("build/build.ninja.j2", __name__, jobs=jobs)
         (folder / "build.ninja").write_text(plan, encoding="utf-8")
         _run_ninja(folder, progress)
-        for job, destination in zip(jobs, destinations.values(), strict=True):
-            os.replace(folder / job.output, destination)
+        for unit, job in zip(units, jobs, strict=True):
+            yield unit, (folder / job.output).read_bytes()
+
+
+def write_whole(path: Path, contents: bytes) -> None:
+    """The name appears only once the bytes are on disk, so a power cut leaves all or nothing."""
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _stage(unit: Unit, folder: Path, job: str) -> _Job:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernelgen.build.ascend import compile_ahead
-from kernelgen.build.compile import Progress, compile_units
+from kernelgen.build.compile import Progress, compile_units, write_whole
 from kernelgen.build.request import Request
 from kernelgen.build.stamps import generator_digest, write_stamp
 from kernelgen.build.toolchains import TOOLCHAINS
@@ -58,20 +58,23 @@ def render(request: Request, folder: Path, progress: Progress) -> None:
         progress(f"{launchers} of them are launchers for {target.chip} in {target.mode.name} mode")
 
 
-def build(request: Request, folder: Path, progress: Progress) -> None:
+def build(request: Request, folder: Path, progress: Progress, warn: Progress | None = None) -> None:
+    """`warn`, or else `progress`, hears of what a user would expect to be built, and is not."""
+    warn = warn or progress
     generator_digest()  # now, so that no stamp vouches for an edit made while compilers run
     render(request, folder, progress)
-    wanted = list(_wanted(request, progress))
+    wanted = list(_wanted(request, progress, warn))
+    compiled = [(backend, variant) for backend, variant in wanted if variant.is_compiled(backend)]
+    targets = {backend: request.targets(backend, warn) for backend in dict(compiled)}
     units = {
         Unit(backend, _source(folder, backend, variant), target): variant
-        for backend, variant in wanted
-        if variant.is_compiled(backend)
-        for target in request.targets(backend)
-        if variant.implementation(backend).serves(target)
+        for backend, variant in compiled
+        for asked in targets[backend]
+        for target in variant.implementation(backend).targets_within(asked)
     }
-    compile_units(
-        {unit: unit.prebuilt for unit in units if not unit.prebuilt.exists()}, folder, progress
-    )
+    missing = [unit for unit in units if not unit.prebuilt.exists()]
+    for unit, code in compile_units(missing, progress):
+        write_whole(unit.prebuilt, code)
     for unit, variant in units.items():
         sizes = {entry.name: entry.struct_size for entry in variant.entries}
         open_library(unit.prebuilt, variant.spec_hash, sizes)
@@ -81,17 +84,28 @@ def build(request: Request, folder: Path, progress: Progress) -> None:
     for backend, variant in wanted:
         write_stamp(variant, backend, folder)
     progress(f"loaded and verified {len(units)} libraries")
+    if not units and len(compiled) == len(wanted):
+        warn(_nothing_compiled(request, bool(wanted)))
     if launch_target := request.launch_target():
         for backend, variant in wanted:
             if backend.has_launchers:
                 compile_ahead(variant, _source(folder, backend, variant), launch_target, progress)
 
 
+def _nothing_compiled(request: Request, has_toolchain: bool) -> str:
+    message = "no kernels were compiled, and only sources and bindings were written"
+    if has_toolchain or request.required_backends():
+        return message
+    return f"{message}. No toolchain could be used: `kernelgen doctor` says what each one needs"
+
+
 def _source(folder: Path, backend: Backend, variant: Variant) -> Path:
     return folder / variant.folder(backend) / variant.source_name(backend)
 
 
-def _wanted(request: Request, progress: Progress) -> Iterator[tuple[Backend, Variant]]:
+def _wanted(
+    request: Request, progress: Progress, warn: Progress
+) -> Iterator[tuple[Backend, Variant]]:
     """The variants to build, on each backend whose toolchain allows it."""
     required = request.required_backends()
     operators = request.variants()
@@ -103,11 +117,12 @@ def _wanted(request: Request, progress: Progress) -> Iterator[tuple[Backend, Var
             progress(f"skipping {backend.name}, which has no toolchain here: {toolchain.remedy}")
             continue
         for operator, variants in operators.items():
+            needs, subject = operator.requirements_on(backend), f"{backend.name}.{operator.name}"
             try:
-                subject = f"{backend.name}.{operator.name}"
-                toolchain.check_version(operator.requirements_on(backend), subject)
+                toolchain.check_version(needs, subject)
+                toolchain.check_compiler(needs, subject)
             except UnsupportedToolchain as error:
-                progress(f"skipping: {error}")
+                warn(f"skipping: {error}")
                 continue
             for variant in variants if backend in operator.backends else ():
                 if request.names_variants or operator.is_prebuilt(variant):

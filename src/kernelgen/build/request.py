@@ -4,7 +4,7 @@ import os
 import re
 import runpy
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,10 +13,11 @@ from kernelgen.genscript import spec
 from kernelgen.genscript.ascend.chips import LaunchTarget
 from kernelgen.genscript.backends import BACKENDS, Backend, Target
 from kernelgen.genscript.dtypes import FLOATS, DType
-from kernelgen.genscript.errors import KernelgenError, SpecError
+from kernelgen.genscript.errors import KernelgenError, SpecError, UnsupportedToolchain
 from kernelgen.genscript.operators import find_operator, operator_names
 from kernelgen.genscript.optimizers import BUILT_IN
 from kernelgen.genscript.rules.model import Optimizer, with_distinct_names
+from kernelgen.genscript.selectors import parse_selector
 from kernelgen.genscript.variant import Operator, Selection, Variant
 
 
@@ -29,22 +30,16 @@ class Request:
     spec_files: Sequence[Path] = ()
     optimizers: Sequence[str] = ()
     weights_dtypes: Sequence[str] = ()
-    arch: str | None = None
+    selectors: Sequence[str] = ()
+    archs: Sequence[str] = ()
     launch_mode: str | None = None
 
     @property
     def names_variants(self) -> bool:
-        return bool(self.spec_files or self.optimizers or self.weights_dtypes)
+        return bool(self.spec_files or self.optimizers or self.weights_dtypes or self.selectors)
 
-    @property
-    def _arch_backend(self) -> Backend | None:
-        if self.arch is None:
-            return None
-        for backend in BACKENDS.values():
-            if re.fullmatch(backend.arch_pattern, folded(self.arch)):
-                return backend
-        examples = ", ".join(backend.arch_example for backend in BACKENDS.values())
-        raise KernelgenError(f"there is no arch {self.arch!r}; they have names like {examples}")
+    def _archs_of(self, backend: Backend) -> list[str]:
+        return [arch for arch in self.archs if _backend_of(arch) is backend]
 
     def chosen_backends(self) -> list[Backend]:
         return self.named_backends() or list(BACKENDS.values())
@@ -52,9 +47,11 @@ class Request:
     def named_backends(self) -> list[Backend]:
         """An arch implies its backend."""
         named = [BACKENDS[name] for name in dict.fromkeys(self.backends)]
-        if (owner := self._arch_backend) and named and owner not in named:
-            raise KernelgenError(f"--arch {self.arch} needs --backend {owner.name}")
-        return named or ([owner] if owner else [])
+        owners = {_backend_of(arch): arch for arch in self.archs}
+        for owner, arch in owners.items():
+            if named and owner not in named:
+                raise KernelgenError(f"--arch {arch} needs --backend {owner.name}")
+        return named or list(owners)
 
     def required_backends(self) -> list[Backend]:
         """Those that a build must not skip: the named ones, or else KERNELGEN_BACKENDS."""
@@ -68,16 +65,28 @@ class Request:
         return [BACKENDS[name] for name in names]
 
     def launch_target(self) -> LaunchTarget | None:
-        if self.arch and (owner := self._arch_backend) and owner.has_launchers:
-            return LaunchTarget.parse(self.arch, self.launch_mode)
-        if self.launch_mode:
+        chips = [arch for arch in self.archs if _backend_of(arch).has_launchers]
+        targets = [LaunchTarget.parse(chip, self.launch_mode) for chip in chips]
+        if any(target != targets[0] for target in targets):
+            raise KernelgenError(
+                f"a folder holds the launchers of one Ascend chip, so {' and '.join(chips)} each "
+                "need an --out of their own"
+            )
+        if self.launch_mode and not targets:
             raise KernelgenError("--launch-mode needs an Ascend chip, such as --arch Ascend910B4")
-        return None
+        return next(iter(targets), None)
 
-    def targets(self, backend: Backend) -> list[Target]:
-        if self.arch and self._arch_backend is backend:
-            return [backend.target_for(folded(self.arch))]
-        return TOOLCHAINS[backend.name].install_targets()
+    def targets(self, backend: Backend, warn: Callable[[str], None]) -> list[Target]:
+        """A named one that cannot be compiled for is an error. Any other is skipped."""
+        toolchain = TOOLCHAINS[backend.name]
+        named = dict.fromkeys(backend.target_for(folded(arch)) for arch in self._archs_of(backend))
+        if named:
+            return [toolchain.best_target([target]) for target in named]
+        try:
+            return toolchain.install_targets(warn)
+        except UnsupportedToolchain as error:
+            warn(f"skipping {backend.name}: {error}")
+            return []
 
     def chosen_optimizers(self) -> tuple[Optimizer, ...]:
         paths = {path.resolve(): path for path in self.spec_files}.values()
@@ -90,12 +99,34 @@ class Request:
         return tuple([known[folded(name)] for name in self.optimizers] or own or BUILT_IN)
 
     def variants(self) -> dict[Operator, list[Variant]]:
+        if self.selectors:
+            return self._selected_variants()
         dtypes = tuple(map(DType.parse, self.weights_dtypes)) or FLOATS
         selection = Selection(self.chosen_optimizers(), dtypes)
         operators = list(map(find_operator, self.operators or operator_names()))
         if not self.operators and (self.spec_files or self.optimizers):
             operators = [each for each in operators if each.takes_optimizers]
         return {each: list(dict.fromkeys(each.variants(selection))) for each in operators}
+
+    def _selected_variants(self) -> dict[Operator, list[Variant]]:
+        if self.operators or self.optimizers or self.weights_dtypes:
+            raise KernelgenError(
+                "--variant says everything, so it takes no --operator, --optimizer or "
+                "--weights-dtype"
+            )
+        optimizers = (*BUILT_IN, *self.chosen_optimizers())
+        variants: dict[Operator, list[Variant]] = {}
+        for variant in dict.fromkeys(parse_selector(each, optimizers) for each in self.selectors):
+            variants.setdefault(find_operator(variant.operator), []).append(variant)
+        return variants
+
+
+def _backend_of(arch: str) -> Backend:
+    for backend in BACKENDS.values():
+        if re.fullmatch(backend.arch_pattern, folded(arch)):
+            return backend
+    examples = ", ".join(backend.arch_example for backend in BACKENDS.values())
+    raise KernelgenError(f"there is no arch {arch!r}; they have names like {examples}")
 
 
 def folded(name: str) -> str:

@@ -1,5 +1,6 @@
 """Finds each backend's compiler, its version, and the targets to build for on this machine."""
 
+import ctypes
 import importlib.util
 import os
 import platform
@@ -9,10 +10,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import dropwhile, takewhile
 from pathlib import Path
 
+from kernelgen.build.arch_list import parse_arch_list
 from kernelgen.genscript.backends import (
     ASCEND,
     CPU,
@@ -20,11 +23,21 @@ from kernelgen.genscript.backends import (
     HIP,
     Backend,
     Target,
-    cuda_target,
+    cuda_targets_for,
     hip_target,
 )
-from kernelgen.genscript.errors import KernelgenError, UnsupportedToolchain
+from kernelgen.genscript.errors import KernelgenError, MissingToolchain, UnsupportedToolchain
 from kernelgen.genscript.versions import Requirement, parse_version
+
+
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
+    english = os.environ | {"LC_ALL": "C"}
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", env=english)
+
+
+@cache
+def _complaints_of(*command: str) -> str:
+    return _run(*command).stderr
 
 
 @cache
@@ -32,12 +45,22 @@ def output_of(*command: str) -> str:
     """What a command prints, or nothing if it is missing or fails."""
     if shutil.which(command[0]) is None:
         return ""
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    result = _run(*command)
     return "" if result.returncode else result.stdout
 
 
 def first_program(*candidates: str) -> list[str] | None:
     return next(([path] for path in map(shutil.which, candidates) if path), None)
+
+
+def _is_program(word: str) -> bool:
+    return not word.startswith("-")
+
+
+def _describe(compiler: Sequence[str]) -> str:
+    """Its release and options, and nothing of the name or the path that it was called by."""
+    release = re.sub(r"\A\S+ (?=\()|\nInstalledDir:.*", "", output_of(*compiler, "--version"))
+    return release + shlex.join(dropwhile(_is_program, compiler))
 
 
 def _torch_versions() -> dict[str, object]:
@@ -62,9 +85,31 @@ class Toolchain:
         """The command that starts the compiler, if there is one."""
         raise NotImplementedError
 
-    def install_targets(self) -> list[Target]:
-        """What an install compiles for."""
-        return list(self.backend.targets.values())
+    def install_chips(self) -> list[list[Target]]:
+        """For each chip that an install should serve, the targets that it can run, best first."""
+        return [[target] for target in self.backend.targets.values()]
+
+    def refusal(self, target: Target) -> str | None:
+        """Why kernels cannot be compiled for `target` here, if they cannot."""
+        return None
+
+    def best_target(self, targets: Sequence[Target]) -> Target:
+        """The first that can be compiled for."""
+        for target in targets:
+            if self.refusal(target) is None:
+                return target
+        first = targets[0]
+        raise UnsupportedToolchain(f"cannot compile for {first.name}: {self.refusal(first)}")
+
+    def install_targets(self, warn: Callable[[str], None]) -> list[Target]:
+        """A chip that cannot be served is left out, so that the others still are."""
+        targets = []
+        for chip in self.install_chips():
+            try:
+                targets.append(self.best_target(chip))
+            except UnsupportedToolchain as error:
+                warn(f"skipping: {error}")
+        return list(dict.fromkeys(targets))
 
     def is_present(self) -> bool:
         return self.compiler() is not None
@@ -74,16 +119,13 @@ class Toolchain:
             raise self.missing()
         return compiler
 
-    def missing(self) -> UnsupportedToolchain:
-        sentences = [
-            f"the {self.backend.name} backend has no prebuilt library for this, and no toolchain "
-            f"was found to compile one: {self.remedy}"
-        ]
+    def missing(self) -> MissingToolchain:
+        sentences = [f"no toolchain was found for the {self.backend.name} backend: {self.remedy}"]
         if needed := self.backend.requirement:
             sentences.append(f"It needs {needed}, because {needed.reason}")
         if chosen := self.chosen_place():
             sentences.append(self.misplaced.format(chosen))
-        return UnsupportedToolchain(". ".join(sentences))
+        return MissingToolchain(". ".join(sentences))
 
     def chosen_place(self) -> str:
         """Where the user says that the compiler is. Then PATH is not searched."""
@@ -91,8 +133,7 @@ class Toolchain:
 
     def identity(self) -> str:
         """Changes whenever the compiler does."""
-        compiler = self.required_compiler()
-        return shlex.join(compiler) + output_of(*compiler, "--version")
+        return _describe(self.required_compiler())
 
     def command(self, target: Target, source: str, include: str, output: str) -> list[str]:
         flags = [*self.backend.flags, *target.flags]
@@ -117,14 +158,43 @@ class Toolchain:
         return None
 
     def check_version(self, requirements: Iterable[Requirement], subject: str) -> None:
-        found = self.version()
-        version = parse_version(found[0]) if found else None
-        for requirement in requirements:
-            if found and version and not requirement.admits(version):
-                raise UnsupportedToolchain(
-                    f"{subject} needs {requirement}, because {requirement.reason}; found "
-                    f"{requirement.toolchain} {found[0]} (from {found[1]})"
-                )
+        """Whether kernels may run. Prebuilt ones need no compiler."""
+        _check(self.version(), requirements, subject)
+
+    def check_compiler(self, requirements: Iterable[Requirement], subject: str) -> None:
+        """Whether kernels can be compiled. The compiler need not be the one that built torch."""
+        if not self.is_present():
+            raise self.missing()
+        if not os.environ.get(self.version_variable, "").strip():
+            _check(self.compiler_version(), requirements, subject)
+
+    def driver_version(self) -> str | None:
+        """The newest toolkit whose code this machine's driver is made for."""
+        return None
+
+    def check_driver(self) -> None:
+        """Whether what is compiled here can also run here."""
+        driver, compiler = self.driver_version(), self.compiler_version()
+        if driver and compiler and _major(driver) < _major(compiler[0]):
+            raise UnsupportedToolchain(
+                f"{compiler[1]} is version {compiler[0]}, but the driver runs only code from "
+                f"versions up to {_major(driver)}.x. Upgrade the driver, or set "
+                f"{self.place_variable} to an older toolkit"
+            )
+
+
+def _major(version: str) -> int:
+    return int(version.partition(".")[0])
+
+
+def _check(found: tuple[str, str] | None, needs: Iterable[Requirement], subject: str) -> None:
+    version = parse_version(found[0]) if found else None
+    for requirement in needs:
+        if found and version and not requirement.admits(version):
+            raise UnsupportedToolchain(
+                f"{subject} needs {requirement}, because {requirement.reason}; found "
+                f"{requirement.toolchain} {found[0]} (from {found[1]})"
+            )
 
 
 class CpuToolchain(Toolchain):
@@ -142,9 +212,9 @@ class CpuToolchain(Toolchain):
             return program and [*program, *words[1:]]
         return first_program("g++", "c++", "clang++")
 
-    def install_targets(self) -> list[Target]:
+    def install_chips(self) -> list[list[Target]]:
         is_x86 = platform.machine() == "x86_64"
-        return [each for each in CPU.targets.values() if bool(each.cpu_features) == is_x86]
+        return [[each] for each in CPU.targets.values() if bool(each.cpu_features) == is_x86]
 
 
 class GpuToolchain(Toolchain):
@@ -166,10 +236,51 @@ class CudaToolchain(GpuToolchain):
     torch_attribute = "cuda"
     version_pattern = r"release (\d+\.\d+)"
 
-    def install_targets(self) -> list[Target]:
+    def host_compiler(self) -> str | None:
+        """The one that the user chose. nvcc takes a bare program, with no launcher or options."""
+        for variable in ("NVCC_CCBIN", "CUDAHOSTCXX"):
+            if chosen := os.environ.get(variable, "").strip():
+                return chosen
+        host = CpuToolchain()
+        words = host.compiler() if host.chosen_place() else None
+        return [*takewhile(_is_program, words)][-1] if words else None
+
+    def identity(self) -> str:
+        return super().identity() + _describe([self.host_compiler() or "gcc"])
+
+    def command(self, target: Target, source: str, include: str, output: str) -> list[str]:
+        host = self.host_compiler()
+        return super().command(target, source, include, output) + (["-ccbin", host] if host else [])
+
+    def install_chips(self) -> list[list[Target]]:
+        """As for torch's extensions, TORCH_CUDA_ARCH_LIST comes before this machine's GPUs."""
+        if listed := parse_arch_list(os.environ.get("TORCH_CUDA_ARCH_LIST", "")):
+            return listed
         listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
         found = {int(major + minor) for major, minor in re.findall(r"(\d+)\.(\d)", listing)}
-        return [cuda_target(each) for each in sorted(found)] or super().install_targets()
+        if not found:
+            return super().install_chips()
+        self.check_driver()
+        return list(map(cuda_targets_for, sorted(found)))
+
+    def refusal(self, target: Target) -> str | None:
+        compiler = self.required_compiler()
+        known = output_of(*compiler, "--list-gpu-code").split()
+        for each in target.includes or (target,):
+            if int(each.name.removeprefix("sm_")) < 70:
+                return "the kernels' atomics need sm_70 or later"
+            if known and each.name not in known:
+                return f"{compiler[0]} knows only {', '.join(known)}"
+        return None
+
+    def driver_version(self) -> str | None:
+        try:
+            driver = ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            return None
+        number = ctypes.c_int()
+        failed = driver.cuDriverGetVersion(ctypes.byref(number))
+        return None if failed else f"{number.value // 1000}.{number.value % 1000 // 10}"
 
 
 class HipToolchain(GpuToolchain):
@@ -181,17 +292,24 @@ class HipToolchain(GpuToolchain):
     torch_attribute = "hip"
     version_pattern = r"HIP version: (\S+)"
 
-    def install_targets(self) -> list[Target]:
+    def install_chips(self) -> list[list[Target]]:
         """This machine's GPUs come first: ROCm's images list every chip in PYTORCH_ROCM_ARCH."""
         lister = Path(self.required_compiler()[0]).with_name("rocm_agent_enumerator")
         for listing in (output_of(str(lister)), os.environ.get("PYTORCH_ROCM_ARCH", "").lower()):
             # The lister calls a CPU gfx000.
             if found := re.findall(r"\bgfx[1-9][0-9a-f]{2,3}\b", listing):
-                return [hip_target(arch) for arch in dict.fromkeys(found)]
-        # ROCm 6 may refuse gfx950 as an invalid target, and that would fail the whole install.
-        reported = self.compiler_version()
-        is_older = reported and (parse_version(reported[0]) or ()) < (7,)
-        return [each for each in HIP.targets.values() if not (is_older and each.name == "gfx950")]
+                return [[hip_target(arch)] for arch in dict.fromkeys(found)]
+        return super().install_chips()
+
+    def refusal(self, target: Target) -> str | None:
+        """hipcc lists no targets, so it is asked what it would run for this one."""
+        if re.fullmatch(r"gfx[1-8]..", target.name):
+            return "the kernels need gfx900 or later"
+        compiler = self.required_compiler()
+        complaints = _complaints_of(*compiler, *target.flags, "-###", "-c", "-xhip", os.devnull)
+        if re.search("invalid target ID|unsupported HIP gpu architecture", complaints):
+            return f"{compiler[0]} does not know it"
+        return None
 
 
 class AscendToolchain(Toolchain):

@@ -1,6 +1,7 @@
 """What a library is compiled from, and the name that this gives it."""
 
 import hashlib
+import platform
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -37,11 +38,16 @@ class Unit:
     def inputs(self) -> dict[str, str]:
         return with_headers(self.source)
 
-    def library_name(self, compiler: str = "") -> str:
-        key = digest(self.inputs, self.backend.flags, self.target.flags, compiler)
-        return f"{self.source.stem}.{self.target.name}.{key}.so"
+    @property
+    def operator(self) -> str:
+        return self.source.parent.name
+
+    @property
+    def name(self) -> str:
+        """It leaves the compiler out, so that a library is found on a machine that has none."""
+        key = digest(self.inputs, self.backend.flags, self.target.flags, platform.machine())
+        return f"{self.source.stem}.{self.target.name}.{key}"
 
     @property
     def prebuilt(self) -> Path:
-        """Its name leaves the compiler out, so that it is found on a machine that has none."""
-        return self.source.with_name(self.library_name())
+        return self.source.with_name(f"{self.name}.so")

@@ -16,7 +16,7 @@ from kernelgen.genscript.backends import (
     HIP,
     Backend,
     Target,
-    cuda_target,
+    cuda_targets_for,
     hip_target,
 )
 from kernelgen.torch_compat.cuda import device_index_getter, stream_handle_getter
@@ -94,7 +94,7 @@ class CudaRuntime(GpuRuntime):
 
     def targets(self, device: torch.device) -> list[Target]:
         major, minor = torch.cuda.get_device_capability(device)
-        return [cuda_target(10 * major + minor), *(CUDA.targets.values() if major >= 8 else ())]
+        return cuda_targets_for(10 * major + minor)
 
 
 class HipRuntime(GpuRuntime):

@@ -12,10 +12,15 @@ from types import ModuleType
 
 import torch
 
-from kernelgen.build.cache import cached_library
+from kernelgen.build.cache import any_cached_library, cached_library
+from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.build.unit import Unit, digest
 from kernelgen.build.verify import open_library
+from kernelgen.genscript.errors import UnsupportedToolchain
+from kernelgen.genscript.operators import find_operator
+from kernelgen.genscript.variant import Variant
 from kernelgen.runtime.devices import Launcher, runtime_for
+from kernelgen.runtime.gate import not_built
 from kernelgen.runtime.kernel_cache import KernelCache
 from kernelgen.runtime.memory import allocator
 
@@ -45,10 +50,10 @@ def import_file(path: Path) -> ModuleType:
     with _importing:
         if name not in sys.modules:
             found = importlib.util.spec_from_file_location(name, path)
-            assert found is not None and found.loader is not None
+            assert found is not None
             module = sys.modules[name] = importlib.util.module_from_spec(found)
-            try:
-                found.loader.exec_module(module)
+            try:  # From its source, since nothing would mend bytecode that was damaged.
+                exec(compile(path.read_bytes(), path, "exec"), vars(module))
             except BaseException:
                 del sys.modules[name]
                 raise
@@ -63,13 +68,27 @@ class Library:
         self.source = Path(binding_file).with_name(source_name)
         self.spec_hash = spec_hash
         self.struct_sizes: dict[str, int] = {}
+        self.variant: Variant | None = None  # known if the binding came through the loader
 
     def path(self, device: torch.device) -> Path:
         """The best prebuilt library that the device can run, or else one from the cache."""
-        runtime = runtime_for(self.backend, device)
-        units = [Unit(runtime.backend, self.source, each) for each in runtime.targets(device)]
-        prebuilt = (unit.prebuilt for unit in units if unit.prebuilt.exists())
-        return next(prebuilt, None) or cached_library(units[0])
+        runtime, toolchain = runtime_for(self.backend, device), TOOLCHAINS[self.backend]
+        targets, operator = runtime.targets(device), self.source.parent.name
+        units = {target: Unit(runtime.backend, self.source, target) for target in targets}
+        for unit in units.values():
+            if unit.prebuilt.exists():
+                return unit.prebuilt
+        try:
+            requirements = find_operator(operator).requirements_on(runtime.backend)
+            toolchain.check_compiler(requirements, f"{self.backend}.{operator}")
+            toolchain.check_driver()
+            target = toolchain.best_target(targets)
+        except UnsupportedToolchain as error:
+            if found := any_cached_library(units.values()):
+                return found
+            variant = self.variant or f"{operator}.{self.source.stem}"
+            raise not_built(variant, f"--arch={targets[0].name}", error) from None
+        return cached_library(units[target])
 
     def entry(self, name: str, layout: str, workspace: bool) -> Launchers:
         """Its launchers take the struct's fields."""

@@ -14,11 +14,11 @@ from kernelgen.build.cache import cached_sources
 from kernelgen.build.stamps import is_stamped
 from kernelgen.genscript.backends import Backend
 from kernelgen.genscript.dtypes import DType
-from kernelgen.genscript.errors import UnsupportedToolchain
+from kernelgen.genscript.errors import MissingToolchain, UnsupportedToolchain
 from kernelgen.genscript.output import stale_files
 from kernelgen.genscript.variant import Variant
 from kernelgen.runtime.devices import RUNTIMES, backend_for
-from kernelgen.runtime.gate import require
+from kernelgen.runtime.gate import not_built, require
 from kernelgen.runtime.launch import import_file
 
 AnyVariant = TypeVar("AnyVariant", bound=Variant)
@@ -45,9 +45,18 @@ def load(variant: Variant, device: torch.device) -> ModuleType:
 
 @cache
 def load_for(variant: Variant, backend: Backend) -> ModuleType:
-    binding = f"{variant.folder(backend)}/{variant.name}.py"
-    # A project ships the build of its own specs as `generated`, beside the file that has them.
-    project = variant.spec_file.with_name("generated") if variant.spec_file else None
+    if not variant.is_compiled(backend):
+        return _import_binding(variant, backend)
+    try:
+        binding = _import_binding(variant, backend)
+    except MissingToolchain as error:
+        raise not_built(variant, f"--backend={backend.name}", error) from None
+    binding.library.variant = variant
+    return binding
+
+
+def _import_binding(variant: Variant, backend: Backend) -> ModuleType:
+    binding, project = f"{variant.folder(backend)}/{variant.name}.py", variant.project_folder
     shipped = project if project and (project / binding).exists() else GENERATED
     require(backend.name, variant.operator, shipped / binding)
     # An edited spec or template must never meet an old library.
