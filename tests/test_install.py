@@ -1,7 +1,12 @@
 """The build step, as a user meets it: from an sdist to a wheel that runs with no compiler."""
 
 import json
+import os
+import re
+import subprocess
+import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -24,11 +29,15 @@ print(json.dumps([kernelgen.__file__, bags.weights[0][:, 0].tolist(), ordered.to
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dist")
+    """It is made a manylinux wheel by the manual's own command."""
+    folder = tmp_path_factory.mktemp("project")
     # With neither --sdist nor --wheel, the wheel is built from the sdist.
-    command = ("-m", "build", "--no-isolation", "--outdir", folder, ROOT)
+    command = ("-m", "build", "--no-isolation", "--outdir", folder / "dist", ROOT)
     run_python(*command, KERNELGEN_BACKENDS=" CPU ", PYTHONPATH="")
-    return next(folder.glob("*.whl"))
+    (repair,) = re.findall("^auditwheel .*", (ROOT / "docs/building.md").read_text(), re.MULTILINE)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    subprocess.run(repair, shell=True, cwd=folder, env=os.environ | {"PATH": path}, check=True)
+    return next(folder.glob("wheelhouse/*-py3-none-manylinux*.whl"))
 
 
 def test_wheel_runs_outside_the_checkout_without_a_compiler_or_a_cache(wheel, tmp_path):
