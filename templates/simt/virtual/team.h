@@ -41,13 +41,19 @@ KERNELGEN_INLINE T read_whole(const T& value) {
 // A lane has this many loads in flight, so that a few processors can keep the link busy.
 constexpr int kWordsPerLane = 4;
 
+// HIP's compiler keeps an array of `uint4` in memory.
+struct alignas(16) Sixteen {
+  uint64_t low, high;
+};
+
 template <class Word>
 KERNELGEN_INLINE void copy_words(Word* target, const Word* source, int count, Team team) {
   for (int first = team.own; first < count; first += kWordsPerLane * team.size) {
     Word words[kWordsPerLane];
 #pragma unroll
     for (int turn = 0, at = first; turn < kWordsPerLane; ++turn, at += team.size) {
-      words[turn] = source && at < count ? source[at] : Word{};
+      words[turn] = Word{};
+      if (source && at < count) words[turn] = source[at];
     }
 #pragma unroll
     for (int turn = 0, at = first; turn < kWordsPerLane; ++turn, at += team.size) {
@@ -65,7 +71,7 @@ KERNELGEN_INLINE void copy_bytes(char* target, const char* source, int64_t bytes
   };
   const uintptr_t bits = uintptr_t(target) | uintptr_t(source) | bytes;
   if (bits % 16 == 0) {
-    by(uint4{});
+    by(Sixteen{});
   } else if (bits % 4 == 0) {
     by(uint32_t{});
   } else {
