@@ -105,8 +105,8 @@ def test_without_a_path_dram_cannot_commit_but_closes():
 
 
 def test_ctrl_c_within_a_step_lets_it_finish(places):
-    def clock():  # is read after the rows have changed, and before they are marked as changed
-        if optimizer.step_count == 5 and unsent:
+    def clock():  # is read within a step, before its rows change
+        if optimizer.step_count == 4 and unsent:
             signal.raise_signal(unsent.pop())
         return 0
 

@@ -30,6 +30,14 @@ def drop():
     global bags, optimizer
     del bags, optimizer
 
+def load_earlier():
+    start()
+    saved = bags.state_dict(), optimizer.state_dict()
+    train(bags, optimizer, range(5, 7))
+    bags.commit()
+    bags.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+
 def train_late():
     threading.main_thread().join()
     train(bags, optimizer, range(5, 8))
@@ -41,6 +49,14 @@ ENDINGS = {
     "dropped and reopened": ("start(); t = bags.tables; drop(); trained(t)", 2),
     "dropped but for its rows": ("start(); rows = bags.virtual_table(0); drop()", 5),
     "dropped before an error": ("start(); drop(); 1 / 0", 2),
+    "only loaded": ("load_earlier()", 7),
+    "only loaded, and dropped": ("load_earlier(); drop()", 7),
+    "only restored": (
+        "start(); bags.snapshot(p := sys.argv[1] + '.zip'); train(bags, optimizer, [5]); "
+        "bags.commit(); bags.restore(p)",
+        6,
+    ),
+    "loaded and trained": ("load_earlier(); train(bags, optimizer, [5])", 6),
     "later thread": ("start(); threading.Thread(target=train_late).start()", 8),
     "own hook": ("start(); atexit.register(train, bags, optimizer, range(5, 8))", 8),
     "child": ("multiprocessing.get_context('fork').Process(target=start).start()", 5),

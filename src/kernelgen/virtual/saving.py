@@ -37,7 +37,7 @@ class Saving:
             raise
 
     def note_step(self) -> None:
-        self._committer.has_stepped = True
+        self._committer.has_stepped, self.turns.was_loaded_last = True, False
 
     @exclusive
     def commit(self, tag: str | None = None) -> str:
@@ -121,14 +121,18 @@ class Saving:
 
     @exclusive
     def commit_at_exit(self) -> None:
-        if not self.is_closed and self._has_changes():
+        if self._has_work_to_keep():
             exits.refuse_after_crash([rows.name for rows in self._committer.tables])
             self._committer.commit()
 
     @exclusive
     def prepare_for_exit(self) -> None:
-        if not self.is_closed and self._has_changes():
+        if self._has_work_to_keep():
             self._committer.prepare_for_exit()
+
+    def _has_work_to_keep(self) -> bool:
+        """A program that only evaluates an old checkpoint must not replace the trained rows."""
+        return not (self.is_closed or self.turns.was_loaded_last) and self._has_changes()
 
     def _has_changes(self) -> bool:
         if self._committer.tables:

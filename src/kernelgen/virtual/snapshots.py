@@ -94,6 +94,7 @@ def restore(
 
     def begin() -> None:
         drop_gradients()
+        tables[0].turns.was_loaded_last = True
         for rows, manifest in zip(tables, manifests, strict=True):
             rows.take_description(manifest)
             rows.set_seed(manifest.seed)

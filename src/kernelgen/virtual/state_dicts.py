@@ -109,7 +109,7 @@ def load_rows(rows: VirtualRows, parts: Columns) -> None:
     def begin() -> None:
         rows.set_first_weights(seed, distribution or rows.distribution)
         rows.set_sightings(counts)
-        rows.downtime = downtime
+        rows.downtime, rows.turns.was_loaded_last = downtime, True
 
     columns = {name: parts[name] for name in (WEIGHTS, HISTORY)}
     rows.turns.owed.perform([rows.erasing_others(ids), rows.assigning(ids, columns)], begin)

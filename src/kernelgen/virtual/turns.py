@@ -14,6 +14,7 @@ class Turns:
     def __init__(self, lock: RLock) -> None:
         self.lock, self.streams = lock, StreamOrder()
         self.owed = Owed()  # true while a change is half made
+        self.was_loaded_last = False  # no step or edit has followed a state dict or a snapshot
 
 
 class _TakesTurns(Protocol):

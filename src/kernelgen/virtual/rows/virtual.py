@@ -113,6 +113,7 @@ class VirtualRows(CachedRows):
         self.finish_owed()
         self.check_writable(len(ids))
         self.check_columns(ids, columns)
+        self.turns.was_loaded_last = False
         if len(ids) > _MOST_CHUNKS_AT_ONCE * self.cache.chunk_rows:
             self.turns.owed.perform([self.assigning(ids, columns)], self.note_change)
         elif len(ids):
@@ -126,6 +127,7 @@ class VirtualRows(CachedRows):
         self.check_writable()
         chunks = pieces(ids, self.cache.chunk_rows)
         found = torch.cat([ids[:0], *(each[exists(self.cache.get(each))] for each in chunks)])
+        self.turns.was_loaded_last = False
         finishing(self._erasing(found))
         return len(found)
 
@@ -160,6 +162,7 @@ class VirtualRows(CachedRows):
         self.check_writable()
         victims = self._victims(eviction, microseconds(self.clock))
         task = Task(self, partial(self._evicting, lambda: victims, True), Place())
+        self.turns.was_loaded_last = False
         self.turns.owed.perform([task])
         count, self._evicted_untold = self._evicted_untold, 0
         return count
