@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from kernelgen import UnsupportedToolchain
+from kernelgen import UnsupportedToolchain, reports
 from kernelgen.build import package, toolchains
 from kernelgen.build.request import Request
 from kernelgen.genscript.backends import CUDA, PORTABLE
@@ -83,7 +83,6 @@ def install(tmp_path, monkeypatch):
         ("12.4", "8.0 7.0 6.1", "sm_70 sm_80", "", "sm_61: the kernels' atomics need sm_70"),
         ("12.4", "12.0", "portable", "sm_90", ""),
         ("12.8", "10.3 12.1", "sm_100 sm_120", "", ""),
-        ("13.0", "6.1", "", "", "no kernels were compiled"),
         ("11.8", "8.0", "", "", "needs CUDA 12 or later"),
     ],
 )
@@ -123,11 +122,30 @@ def test_named_targets_come_first_and_must_be_known(machine, install):
         install("sm_80", "sm_120")
 
 
-def test_an_install_compiles_nothing_that_the_driver_would_refuse(machine, install):
-    machine("13.0", "9.0", driver="12.4")
-    plain, tuned, warnings = install()
-    assert not plain and not tuned
-    assert "is version 13.0, but the driver runs only code from versions up to 12.x" in warnings
+@pytest.mark.parametrize(
+    ("gpus", "driver", "cause"),
+    [
+        ("9.0", "12.4", "is version 13.0, but the driver runs only code from versions up to 12.x"),
+        ("7.0", "13.0", "cannot compile for sm_70"),
+    ],
+)
+def test_a_script_learns_that_no_gpu_is_served(
+    machine, install, monkeypatch, tmp_path, gpus, driver, cause
+):
+    machine("13.0", gpus, driver, KERNELGEN_BACKENDS="")
+    warnings = []
+    assert Request().targets(CUDA, warnings.append) == []
+    assert len(warnings) == 1 and cause in warnings[0]
+    with pytest.raises(UnsupportedToolchain, match=cause):
+        install()  # which names its backend
+    monkeypatch.setattr(reports, "GENERATED", tmp_path / "out")
+    report = reports.machine()["backends"]["cuda"]
+    assert not report["on"] and cause in report["operators"]["embedding"]["problem"]
+
+
+def test_doctor_is_content_with_one_gpu_that_is_served(machine):
+    machine("13.0", "7.0 9.0", "13.0")
+    assert reports.machine()["backends"]["cuda"]["operators"]["embedding"]["problem"] is None
 
 
 @pytest.fixture

@@ -112,6 +112,7 @@ def _operator(toolchain: Toolchain, operator: Operator) -> Report:
         subject = f"{backend.name}.{operator.name}"
         toolchain.check_compiler(operator.requirements_on(backend), subject)
         toolchain.check_driver()
+        toolchain.check_gpus()
         is_on = True
     except KernelgenError as error:
         problem = str(error)

@@ -77,7 +77,7 @@ class Request:
         return next(iter(targets), None)
 
     def targets(self, backend: Backend, warn: Callable[[str], None]) -> list[Target]:
-        """A named one that cannot be compiled for is an error. Any other is skipped."""
+        """It is an error if a named one cannot be compiled for, or a required backend has none."""
         toolchain = TOOLCHAINS[backend.name]
         named = dict.fromkeys(backend.target_for(folded(arch)) for arch in self._archs_of(backend))
         if named:
@@ -85,6 +85,8 @@ class Request:
         try:
             return toolchain.install_targets(warn)
         except UnsupportedToolchain as error:
+            if backend in self.required_backends():
+                raise
             warn(f"skipping {backend.name}: {error}")
             return []
 

@@ -85,8 +85,20 @@ class Toolchain:
         """The command that starts the compiler, if there is one."""
         raise NotImplementedError
 
+    def gpus(self) -> list[list[Target]]:
+        """For each kind of GPU in this machine, the targets that it can run, best first."""
+        return []
+
+    def check_gpus(self) -> None:
+        """Whether any of this machine's GPUs can be compiled for, if it has some."""
+        self._check_any(self.gpus())
+
+    def _check_any(self, chips: list[list[Target]]) -> None:
+        if chips:
+            self.best_target([target for chip in chips for target in chip])
+
     def install_chips(self) -> list[list[Target]]:
-        """For each chip that an install should serve, the targets that it can run, best first."""
+        """The same for each chip that an install should serve."""
         return [[target] for target in self.backend.targets.values()]
 
     def refusal(self, target: Target) -> str | None:
@@ -103,8 +115,9 @@ class Toolchain:
 
     def install_targets(self, warn: Callable[[str], None]) -> list[Target]:
         """A chip that cannot be served is left out, so that the others still are."""
-        targets = []
-        for chip in self.install_chips():
+        chips, targets = self.install_chips(), []
+        self._check_any(chips)
+        for chip in chips:
             try:
                 targets.append(self.best_target(chip))
             except UnsupportedToolchain as error:
@@ -252,16 +265,19 @@ class CudaToolchain(GpuToolchain):
         host = self.host_compiler()
         return super().command(target, source, include, output) + (["-ccbin", host] if host else [])
 
+    def gpus(self) -> list[list[Target]]:
+        listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+        found = {int(major + minor) for major, minor in re.findall(r"(\d+)\.(\d)", listing)}
+        return list(map(cuda_targets_for, sorted(found)))
+
     def install_chips(self) -> list[list[Target]]:
         """As for torch's extensions, TORCH_CUDA_ARCH_LIST comes before this machine's GPUs."""
         if listed := parse_arch_list(os.environ.get("TORCH_CUDA_ARCH_LIST", "")):
             return listed
-        listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-        found = {int(major + minor) for major, minor in re.findall(r"(\d+)\.(\d)", listing)}
-        if not found:
+        if not (gpus := self.gpus()):
             return super().install_chips()
         self.check_driver()
-        return list(map(cuda_targets_for, sorted(found)))
+        return gpus
 
     def refusal(self, target: Target) -> str | None:
         compiler = self.required_compiler()
@@ -292,14 +308,14 @@ class HipToolchain(GpuToolchain):
     torch_attribute = "hip"
     version_pattern = r"HIP version: (\S+)"
 
+    def gpus(self) -> list[list[Target]]:
+        lister = Path(self.required_compiler()[0]).with_name("rocm_agent_enumerator")
+        return _amd_chips(output_of(str(lister)))
+
     def install_chips(self) -> list[list[Target]]:
         """This machine's GPUs come first: ROCm's images list every chip in PYTORCH_ROCM_ARCH."""
-        lister = Path(self.required_compiler()[0]).with_name("rocm_agent_enumerator")
-        for listing in (output_of(str(lister)), os.environ.get("PYTORCH_ROCM_ARCH", "").lower()):
-            # The lister calls a CPU gfx000.
-            if found := re.findall(r"\bgfx[1-9][0-9a-f]{2,3}\b", listing):
-                return [[hip_target(arch)] for arch in dict.fromkeys(found)]
-        return super().install_chips()
+        listed = _amd_chips(os.environ.get("PYTORCH_ROCM_ARCH", ""))
+        return self.gpus() or listed or super().install_chips()
 
     def refusal(self, target: Target) -> str | None:
         """hipcc lists no targets, so it is asked what it would run for this one."""
@@ -310,6 +326,11 @@ class HipToolchain(GpuToolchain):
         if re.search("invalid target ID|unsupported HIP gpu architecture", complaints):
             return f"{compiler[0]} does not know it"
         return None
+
+
+def _amd_chips(listing: str) -> list[list[Target]]:
+    found = re.findall(r"\bgfx[1-9][0-9a-f]{2,3}\b", listing.lower())  # gfx000 is a CPU
+    return [[hip_target(arch)] for arch in dict.fromkeys(found)]
 
 
 class AscendToolchain(Toolchain):
