@@ -142,6 +142,8 @@ def _change(
         for gradient in gradients:
             gradient.clear()
         return True
+    if name in ("mul_", "div_") and hasattr(rest[0], "full_tensor") and rest[0].numel() == 1:
+        rest = [rest[0].full_tensor()]  # under FSDP, clipping's factor is a DTensor
     if name in ("mul_", "div_") and not options and _is_number(rest[0]):
         if isinstance(rest[0], Tensor):
             factor = rest[0].detach().to(device, torch.float32).reshape(())
