@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from kernelgen import optim as optim
     from kernelgen import spec as spec
     from kernelgen.embedding.bags import EmbeddingBags as EmbeddingBags
+    from kernelgen.embedding.replicas import replicate_tables as replicate_tables
     from kernelgen.genscript.errors import BuildError as BuildError
     from kernelgen.genscript.errors import UnsupportedToolchain as UnsupportedToolchain
     from kernelgen.stores.manifest import StoreError as StoreError
@@ -31,6 +32,7 @@ _HOMES = {
     "UnknownCommit": "kernelgen.stores.manifest",
     "UnsupportedToolchain": "kernelgen.genscript.errors",
     "VirtualTable": "kernelgen.tables.virtual_table",
+    "replicate_tables": "kernelgen.embedding.replicas",
 }
 _SUBMODULES = ("delta_rule", "fbgemm", "optim", "quantized", "sampling", "spec")
 

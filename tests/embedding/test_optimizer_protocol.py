@@ -6,9 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from kernelgen import EmbeddingBags, Table, optim
@@ -183,28 +181,6 @@ def test_memory_is_released_with_its_last_user(hardware, batch):
     assert all(each() is not None for each in held)
     del model, optimizer
     assert all(each() is None for each in held)
-
-
-@pytest.fixture
-def one_rank():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
-def test_plain_data_parallel_is_refused_unless_it_ignores_the_tables(one_rank):
-    model = Model("cpu")
-    batch = oracle.random_batch(model.bags, 6, 4)
-    wrapped = DistributedDataParallel(model)
-    wrapped(*batch).backward()
-    assert model.bags.weight.user.grad.any()
-    optimizer = optim.SGD(model.bags)
-    for each in (wrapped, DistributedDataParallel(model)):
-        with pytest.raises(RuntimeError, match="would drift apart"):
-            each(*batch)
-    model._ddp_params_and_buffers_to_ignore = ["bags.weight.user", "bags.weight.item"]
-    train(DistributedDataParallel(model), optimizer, batch)
-    assert optimizer.step_count == 1
 
 
 @pytest.mark.parametrize(

@@ -84,21 +84,21 @@ def test_a_habit_does_what_it_does_with_fbgemm(habit):
 
 
 def under_ddp():
-    wrap, model = nn.parallel.DistributedDataParallel, Model()
-    with pytest.raises(RuntimeError, match="drift apart"):
-        wrap(model)()
-    frozen, ignored = Model(), Model()
+    wrap, rank = nn.parallel.DistributedDataParallel, torch.distributed.get_rank()
+    shared, frozen, ignored = Model(), Model(), Model()
     frozen.tables.requires_grad_(False)
     names = [f"tables.{name}" for name, _ in ignored.tables.named_parameters()]
     wrap._set_params_and_buffers_to_ignore_for_model(ignored, names)
-    for wrapped in map(wrap, (frozen, ignored)):
+    for wrapped in map(wrap, (shared, frozen, ignored)):
         for _ in range(2):
-            wrapped().backward()
-    assert (frozen.rows[:, 0].tolist(), ignored.rows[:, 0].tolist()) == ([1] * 4, [1, -1, -1, 1])
+            (wrapped() * (rank + 1)).backward()
+    assert shared.rows[:, 0].tolist() == [1, -2, -2, 1]
+    assert frozen.rows[:, 0].tolist() == [1] * 4
+    assert ignored.rows[:, 0].tolist() == [1, -1 - 2 * rank, -1 - 2 * rank, 1]
 
 
-def test_ddp_is_refused_unless_it_leaves_the_tables_alone(tmp_path):
-    run(under_ddp, 1, tmp_path)
+def test_ddp_averages_the_update_unless_it_leaves_the_tables_alone(tmp_path):
+    run(under_ddp, 2, tmp_path)
 
 
 def test_a_scaler_set_later_leaves_clipping_as_it_was(hardware):

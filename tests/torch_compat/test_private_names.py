@@ -6,7 +6,6 @@ import weakref
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -218,19 +217,6 @@ def test_a_view_is_pickled_alone():
     modules.pickle_alone(parameter)
     assert len(data := pickle.dumps(parameter)) < 1000
     assert pickle.loads(data).tolist() == [5, 6]
-
-
-def test_data_parallel_names_what_it_replicates():
-    model, found = nn.Linear(1, 1), []
-    model.register_forward_hook(lambda *_: found.append(modules.replicated_parameters()))
-    model._ddp_params_and_buffers_to_ignore = ["bias"]
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        nn.parallel.DistributedDataParallel(model)(torch.ones(1))
-    finally:
-        dist.destroy_process_group()
-    model(torch.ones(1))
-    assert [list(map(id, each)) for each in found] == [[id(model.weight)], []]
 
 
 def test_a_slice_has_its_own_storage_and_outlives_a_move_of_the_whole(hardware):

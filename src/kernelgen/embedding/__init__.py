@@ -7,4 +7,6 @@
     updater.py         applies them to the tables
 
 gradients.py has the kernels that sum a batch's gradients, for ordinary tables and for norms.
+replicas.py keeps fused tables in step across ranks, by the messages of exchange.py, and
+data_parallel.py does that for DistributedDataParallel.
 """

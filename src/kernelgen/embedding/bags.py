@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from kernelgen.embedding import conversion, torch_ops
+from kernelgen.embedding import conversion, data_parallel, torch_ops
 from kernelgen.embedding.engine import Engine
 from kernelgen.runtime.checks import choice
 from kernelgen.runtime.interrupts import uninterrupted
@@ -46,6 +46,8 @@ from kernelgen.virtual.rows.virtual import VirtualRows
 
 _ROWS = "virtual."  # begins the keys of virtual tables' rows in a state dict
 _OPTIONS = ("tables", "feature_tables", "pooling", "bad_ids")
+
+data_parallel.install()
 
 
 class CopiedRows(NamedTuple):

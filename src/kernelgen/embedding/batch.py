@@ -29,6 +29,7 @@ class Batch:
     stamp: int  # and likewise of this, which is the turn of a cache
     is_merged: bool = False  # of several lookups, so that its ids do not come by feature
     occurrences: Tensor | None = None  # how many ids each entry is the sum of, if not one
+    is_shared: bool = False  # with other ranks, which must all get the same bits from it
     # These are made when they are first wanted. Clipping and the update then share them.
     ordered: Tensor | None = None
     squared_norms: Tensor | None = None

@@ -3,7 +3,7 @@
 import itertools
 import json
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from threading import RLock
@@ -24,7 +24,8 @@ from kernelgen.tables.table import HostTable
 from kernelgen.tables.variable_batch import BatchSizes
 from kernelgen.tables.virtual_table import VirtualTable
 from kernelgen.torch_compat.autograd import version_of
-from kernelgen.torch_compat.modules import parameters_of, replicated_parameters
+from kernelgen.torch_compat.data_parallel import is_sharded
+from kernelgen.torch_compat.modules import parameters_of
 from kernelgen.torch_compat.tracing import dynamic_int
 from kernelgen.virtual.row_cache import RowCache
 
@@ -42,6 +43,8 @@ class Engine:
         self.updater: Updater | None = None
         self._placed: list[Tensor] = []  # the parameters that the kernels read
         self._placements = 0
+        # If other ranks have the same tables: who is told before a fused lookup trains, weakly.
+        self.replicas: Callable[[], Callable[[Engine], None] | None] | None = None
         is_cached = any(isinstance(table, VirtualTable | HostTable) for table in store.tables)
         self.cache = RowCache(store, self.forward_pass, self.lock) if is_cached else None
         self.kernels = GradientKernels(store, self.forward_pass, self.cache)
@@ -79,10 +82,20 @@ class Engine:
         """Follow the parameters, if the user or a library has replaced any."""
         if self.store.may_have_changed:
             with self.lock:
+                if self.updater is not None:
+                    self.refuse_sharding()
                 if self.store.has_changed():
                     self.place(*self.store.where_parameters_are())
                 elif self.updater is not None:
                     self.updater.follow()
+
+    def refuse_sharding(self) -> None:
+        if is_sharded(self.store.holder):
+            raise RuntimeError(
+                "FSDP cannot shard the tables of a fused optimizer. Keep them whole and in step "
+                "with fully_shard(model, ignored_params=kernelgen.replicate_tables(model)), or "
+                "shard them with kernelgen.torchrec"
+            )
 
     def attach(self, updater: Updater) -> None:
         with self.lock:
@@ -157,8 +170,8 @@ class Engine:
         """All of a forward pass but autograd. The caller holds the lock, and has refreshed."""
         updater, reader = self.updater, None
         if updater is not None:
-            if trains and (replicated := replicated_parameters()):
-                self._refuse_replication(replicated)
+            if trains and self.replicas is not None and (tell_replicas := self.replicas()):
+                tell_replicas(self)
             if training and updater.acts_before_lookup:
                 reader = updater.before_lookup(trains)
         run = self.forward_pass.run if self.cache is None else self.cache.run
@@ -216,11 +229,3 @@ class Engine:
             return self._placements << 32 | self.updater.steps_begun
         versions = (version_of(each) for each in self._placed if not each.is_inference())
         return self._placements << 32 | sum(versions)
-
-    def _refuse_replication(self, replicated: list[Tensor]) -> None:
-        if not set(map(id, replicated)).isdisjoint(map(id, self.store.parameters())):
-            raise RuntimeError(
-                "DistributedDataParallel cannot average the updates of a fused optimizer, so "
-                "the ranks' tables would drift apart. Shard them with kernelgen.torchrec, or "
-                "attach no fused optimizer and train them with torch.optim"
-            )

@@ -48,6 +48,10 @@ class Recorder:
         self.used = set(range(len(kernels.store.tables)))
         self.on_gradient: Callable[[Batch | None], None] | None = None
         self.on_discard: Callable[[], None] = lambda: None
+        # If other ranks have the same tables: who is told of each batch, weakly, and the batches
+        # that those ranks have yet to get.
+        self._replicas: Callable[[], Callable[[], None] | None] | None = None
+        self.local: list[Batch] = []
         self._dropped = 0
         self.rounds = 0  # the times that gradients have been stepped or dropped
         self._only: frozenset[int] | None = None
@@ -104,19 +108,63 @@ class Recorder:
                 batch.tables &= self._only
             if not batch.tables:
                 return
-            if self.is_hidden:  # a dense step failed, and no `zero_grad` since could see these
-                self.clear()
-            if self.seen:
-                self._drop_cleared_batches()
-            if self.batches:
-                self._check_room(batch)
-            if self.on_gradient is not None:
-                self.on_gradient(batch)
-            self.batches.append(batch)
-            if self.seen:
-                for index in self.seen.keys() & batch.tables:
-                    self._own(index).add_batch(batch)
-            self.is_hidden, self.passed_over_by = False, ()
+            if self._replicas is None or (tell_replicas := self._replicas()) is None:
+                return self.keep(batch)
+            self.keep(batch, is_local=True)
+            tell_replicas()
+
+    def keep(self, batch: Batch, is_local: bool = False) -> None:
+        """The caller holds the lock."""
+        if self.is_hidden:  # a dense step failed, and no `zero_grad` since could see these
+            self.clear()
+        if self.seen:
+            self._drop_cleared_batches()
+        if self.batches:
+            self._check_room(batch)
+        if is_local:
+            self.local.append(batch)
+        elif self.on_gradient is not None:
+            self.on_gradient(batch)
+        self.batches.append(batch)
+        if self.seen:
+            for index in self.seen.keys() & batch.tables:
+                self._own(index).add_batch(batch)
+        self.is_hidden, self.passed_over_by = False, ()
+
+    def replicate(self, replicas: Callable[[], Callable[[], None] | None]) -> None:
+        """From now on a batch is `local`, and cannot be stepped, until it has been exchanged."""
+        if self._replicas is None:
+            self.local = list(self.batches)
+        self._replicas = replicas
+
+    def take_local(self) -> list[tuple[Batch, frozenset[int]]]:
+        """Remove the local batches. Gives each with those of its tables that were not cleared."""
+        local, self.local, taken = self.local, [], []
+        self.batches = [batch for batch in self.batches if batch not in local]
+        for batch in local:
+            tables = set(batch.tables)
+            for index in self.seen.keys() & batch.tables:
+                own = self._new(index).value if (t := self.seen[index]) is None else t.value
+                is_held = batch in own.batches
+                if (own.factor if is_held else own.summed) is not None:
+                    raise RuntimeError(
+                        "the gradient of a replicated table was changed before the ranks had "
+                        "exchanged it. Scale or clip it after the backward that follows no_sync"
+                    )
+                if is_held:
+                    own.batches.remove(batch)
+                else:
+                    tables.remove(index)
+            if tables:
+                taken.append((batch, frozenset(tables)))
+        return taken
+
+    def refuse_local_step(self) -> None:
+        raise RuntimeError(
+            "these tables are replicated, and have a gradient that the other ranks have not seen, "
+            "so a step would make them drift apart. The last backward before step() must be "
+            "through the wrapped model's forward, outside no_sync"
+        )
 
     def offer(self, batch: Batch) -> None:
         """Called by a compiled backward, which runs whole whatever autograd was asked for.
@@ -157,6 +205,12 @@ class Recorder:
 
     def add_gradient(self, index: int, gradient: Tensor) -> None:
         """Called by backward, for any use of a table but a lookup."""
+        if self._replicas is not None and self._replicas() is not None:
+            raise RuntimeError(
+                f"table {self.kernels.store.tables[index].name!r} is replicated, and the ranks "
+                "exchange only its lookups. A tied head, a penalty or a gradient hook would make "
+                "them drift apart. Train such a table with torch.optim"
+            )
         with self.lock:
             self.is_hidden, self.passed_over_by = False, ()
             if self.on_gradient is not None:
@@ -178,6 +232,7 @@ class Recorder:
     def clear(self) -> None:
         """After a step."""
         self.batches, self.seen, self.is_hidden, self.rounds = [], {}, False, self.rounds + 1
+        self.local = []
 
     def forget(self, batch: Batch) -> None:
         """After a step of that batch alone."""

@@ -224,6 +224,8 @@ def norms(gradients: Sequence[TableGradient], order: float) -> list[Tensor]:
     for gradient in gradients:
         key, kernels = (id(gradient.factor), *gradient.batches), gradient.kernels
         is_recorded = order == 2 and gradient.summed is None
+        if is_recorded and gradient.batches and gradient.batches[-1].is_shared:
+            is_recorded = not gradient.is_cached  # the kernel adds by slot, and ranks' slots differ
         if is_recorded and key not in shared and (batch := kernels.combine(gradient.batches)):
             roots = kernels.squared_norms(batch).sqrt()
             shared[key] = (

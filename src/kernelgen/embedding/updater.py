@@ -105,6 +105,8 @@ class Updater:
     def step(self, factor: Tensor | None = None) -> None:
         """Update each row once, with the sum of its recorded gradients times `factor`."""
         recorder = self.recorder
+        if recorder.local:
+            recorder.refuse_local_step()
         while self.in_backward and len(recorder.batches) > 1 and not recorder.seen:
             first = recorder.batches[0]  # each forward pass is a step of its own
             self._run(self._parts([first], factor), partial(recorder.forget, first))

@@ -68,6 +68,7 @@ class FusedOptimizer(BareOptimizer):
         defaults = self._numbers_from(fields if lr is None else {"lr": lr, **fields})
         rule = self.declared.configured(fields | defaults, state_dtypes or {})
         groups = self._checked_groups(rule, self._split(defaults, per_table or {}))
+        engine.refuse_sharding()
         engine.refresh()
         with torch.inference_mode(False):
             layout = engine.store.storage.layout

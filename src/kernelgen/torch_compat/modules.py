@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Self
 
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 
 @dataclass
@@ -127,15 +126,6 @@ def pickle_alone(parameter: nn.Parameter) -> None:
 def _reduce(reference: Callable[[], Any], _: int) -> tuple[Any, ...]:
     parameter = reference()
     return nn.Parameter, (parameter.detach().clone(), parameter.requires_grad)
-
-
-def replicated_parameters() -> list[Tensor]:
-    """Those whose gradients a `DistributedDataParallel` averages, inside its forward pass."""
-    wrapper: Any = DistributedDataParallel._active_ddp_module
-    if wrapper is None:
-        return []
-    named = wrapper.module.named_parameters()
-    return [parameter for name, parameter in named if name not in wrapper.parameters_to_ignore]
 
 
 def holder_of(parameters: dict[str, Any]) -> nn.Module:

@@ -45,6 +45,14 @@ class Ids(NamedTuple):
         features = [0, *itertools.accumulate(map(len, ids.values())), *ids]
         return torch.cat([*ids.values(), next(iter(ids.values())).new_tensor(features)])
 
+    @staticmethod
+    def joined_copy(batches: Sequence["Ids"]) -> Tensor:
+        """One copy for several that `of_copy` has read. Their features follow each other."""
+        firsts = itertools.accumulate((len(each.indices) for each in batches), initial=0)
+        ends = [each.offsets[1:] + first for each, first in zip(batches, firsts, strict=False)]
+        ids, tables = [each.indices for each in batches], [each.feature_tables for each in batches]
+        return torch.cat([*ids, batches[0].offsets[:1], *ends, *tables])
+
     @classmethod
     def of_copy(cls, copy: Tensor, count: int) -> "Ids":
         """From the copy that `Cache.resolve` gave, of `count` ids."""

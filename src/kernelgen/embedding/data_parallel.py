@@ -1,0 +1,79 @@
+"""Fits tables into `DistributedDataParallel` and `replicate`.
+
+Their reducer would wait for a dense gradient of each table. Fused tables are taken out of it, and
+kept in step by `Replicas`. The optimizer may be attached before or after the model is wrapped.
+"""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kernelgen.embedding.engine import Engine
+from kernelgen.embedding.replicas import Replicas, engines_of
+from kernelgen.torch_compat.data_parallel import Wrapper, watch_wrappers
+
+
+class _WrappedTables:
+    def __init__(self, wrapper: Wrapper, engines: Sequence[Engine]) -> None:
+        self._wrapper, self._engines, self._replicas = wrapper, engines, Replicas(wrapper.group)
+        self._fused: list[Engine] | None = None
+        managed = set(map(id, wrapper.parameters))
+        self._partly_ignored = [
+            engine for engine in engines if not managed >= set(map(id, engine.store.parameters()))
+        ]
+        for engine in engines:
+            engine.replicas = weakref.WeakMethod(self._claim)
+        self._leave_out_fused()
+
+    def before_forward(self) -> None:
+        if torch.is_grad_enabled():
+            trained = [engine for engine in self._leave_out_fused() if engine.has_trained_table()]
+            for engine in trained:
+                self._refuse_drift(engine)
+            self._replicas.before_forward(trained, self._wrapper.synchronizes)
+
+    def after_forward(self, output: object) -> None:
+        if torch.is_grad_enabled():
+            self._replicas.after_forward(output)
+
+    def _claim(self, engine: Engine) -> None:
+        """A lookup calls it too, since it may be made where no forward pass is seen."""
+        self._refuse_drift(engine)
+        self._replicas.claim(engine)
+
+    def _refuse_drift(self, engine: Engine) -> None:
+        if (option := self._wrapper.unusual_option) is not None:
+            raise RuntimeError(
+                f"DistributedDataParallel cannot keep fused tables in step with {option}, so they "
+                "would drift apart. Leave that out, or train the tables with torch.optim"
+            )
+        if engine in self._partly_ignored:
+            raise RuntimeError(
+                "DistributedDataParallel ignores only some tables of a module that has a fused "
+                "optimizer. Put the tables that may drift apart in a module of their own"
+            )
+
+    def _leave_out_fused(self) -> list[Engine]:
+        fused = [engine for engine in self._engines if engine.updater is not None]
+        if fused != self._fused:
+            self._wrapper.leave_out([each for e in fused for each in e.store.parameters()])
+            self._fused = fused
+        return fused
+
+
+def install() -> None:
+    watch_wrappers(_watch)
+
+
+def _watch(wrapper: Wrapper) -> _WrappedTables | None:
+    """A wrapper that has no tables, or ignores them all as TorchRec's does, is left as it is."""
+    if not (engines := engines_of(wrapper.parameters)):
+        return None
+    sparse: list[Tensor] = []
+    for module in wrapper.module.modules():
+        if isinstance(engine := vars(module).get("engine"), Engine) and vars(module).get("sparse"):
+            sparse += engine.store.parameters()
+    wrapper.expect_sparse(sparse)
+    return _WrappedTables(wrapper, engines)

@@ -1,0 +1,102 @@
+"""Sends each rank's batches to every other, and joins them in the order of the ranks.
+
+A rank's message is bytes: a few int64 words that describe each batch, then the batches' tensors.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from kernelgen.embedding.batch import Batch, merge
+from kernelgen.runtime.checks import FLOAT_TYPES
+from kernelgen.runtime.faults import FaultRecord
+from kernelgen.tables.layout import Layout
+from kernelgen.tables.saved_lookup import SavedLookup
+from kernelgen.virtual.cache import Ids
+
+_PARTS = ("entries", "routes", "winners", "ids")
+_TYPES = (torch.int64, torch.int32, *FLOAT_TYPES)
+_WORD = 8  # bytes. Every tensor starts at a multiple of it
+_ABSENT = -1
+
+
+def gather(own: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """Every rank's tensor, stacked."""
+    gathered = own.new_empty(dist.get_world_size(group), *own.shape)
+    dist.all_gather(list(gathered), own, group)
+    return gathered
+
+
+class Message:
+    """`batches` are this rank's, each with the tables that it is still a gradient of."""
+
+    def __init__(self, batches: Sequence[tuple[Batch, frozenset[int]]], layout: Layout) -> None:
+        self._layout, self._every_table = layout, frozenset(range(len(layout)))
+        words, self._tensors = [len(batches)], []
+        for batch, tables in batches:
+            others = self._every_table - tables
+            words += len(others), *others
+            for tensor in (batch.gradient, *(getattr(batch.saved, name) for name in _PARTS)):
+                if tensor is None:
+                    words += _ABSENT, 0
+                else:
+                    words += _TYPES.index(tensor.dtype), tensor.numel()
+                    self._tensors.append(tensor.view(-1))
+        self._tensors.insert(0, torch.tensor(words, device="cpu"))
+        self.word_count = len(words)
+        self.size = sum(_padded(each.nbytes) for each in self._tensors)
+
+    def exchange(
+        self, most_words: int, size: int, group: dist.ProcessGroup | None, faults: FaultRecord
+    ) -> list[Batch]:
+        """The average of the ranks' gradients. The first two are the largest of any rank's.
+
+        The n-th batches of all ranks become one, as if one process had looked them up together.
+        """
+        own, start = torch.empty(size, dtype=torch.uint8, device=self._layout.device), 0
+        for tensor in self._tensors:
+            own[start : start + tensor.nbytes].view(tensor.dtype).copy_(tensor)
+            start += _padded(tensor.nbytes)
+        messages = gather(own, group)
+        descriptions = messages[:, : most_words * _WORD].view(torch.int64).tolist()
+        alike: dict[tuple[int, frozenset[int]], list[Batch]] = {}
+        for message, words in zip(messages, descriptions, strict=True):
+            for number, batch in enumerate(self._unpack(message, words, faults)):
+                alike.setdefault((number, batch.tables), []).append(batch)
+        return [_average(batches, len(messages)) for batches in alike.values()]
+
+    def _unpack(self, message: Tensor, words: list[int], faults: FaultRecord) -> Iterator[Batch]:
+        rest, described = iter(words), []
+        for _ in range(next(rest)):
+            others = [*islice(rest, next(rest))]
+            kinds = [(next(rest), next(rest)) for _ in range(1 + len(_PARTS))]
+            described.append((others, kinds))
+        start = (len(words) - len([*rest])) * _WORD
+        for others, kinds in described:
+            tensors = {}
+            for name, (kind, count) in zip(("gradient", *_PARTS), kinds, strict=True):
+                if kind != _ABSENT:
+                    size = count * _TYPES[kind].itemsize
+                    tensors[name] = message[start : start + size].view(_TYPES[kind])
+                    start += _padded(size)
+            # With no stamp, a cache finds this rank's own slots from the ids.
+            saved = SavedLookup(self._layout, faults, 0, tensors["entries"])
+            saved.routes, saved.winners, saved.ids = map(tensors.get, _PARTS[1:])
+            yield Batch.of(saved, tensors["gradient"], self._every_table.difference(others))
+
+
+def _average(batches: list[Batch], ranks: int) -> Batch:
+    merged, lookups = merge(batches), [batch.saved for batch in batches]
+    if copies := [(each.ids, len(each.entries)) for each in lookups if each.ids is not None]:
+        merged.saved.ids = Ids.joined_copy([Ids.of_copy(*each) for each in copies])
+    # In fp32, since a small fp16 gradient would underflow.
+    average = Batch.of(merged.saved, merged.gradient.float().div_(ranks), batches[0].tables)
+    return replace(average, is_merged=True, is_shared=True)
+
+
+def _padded(size: int) -> int:
+    return size + -size % _WORD

@@ -1,0 +1,153 @@
+"""`DistributedDataParallel`, which `replicate` also uses, and FSDP."""
+
+import weakref
+from collections.abc import Callable, Collection
+from functools import wraps
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from kernelgen.torch_compat.tracing import never_compiled, only_inlined
+
+
+class Wrapper:
+    """A `DistributedDataParallel`, held weakly, and what it was about to build its reducer from."""
+
+    def __init__(self, wrapper: Any, *arguments: Any) -> None:
+        self._wrapper: Any = weakref.proxy(wrapper)
+        self._reduced, self._are_sparse, self._names = arguments
+        self._left_out: set[int] | None = None
+        self.group = wrapper.process_group
+
+    @property
+    def module(self) -> nn.Module:
+        """Under `replicate` it is only a list of the parameters."""
+        found: nn.Module = self._wrapper.module
+        return found
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """Those that it keeps in step, frozen or not."""
+        return [*self._wrapper._module_parameters, *self._wrapper._delay_all_reduce_params]
+
+    @property
+    def synchronizes(self) -> bool:
+        """False under `no_sync`."""
+        return bool(self._wrapper.require_backward_grad_sync)
+
+    @property
+    def unusual_option(self) -> str | None:
+        """One with which it does not simply reduce the parameters' gradients in each backward."""
+        wrapper = self._wrapper
+        options = {
+            'optimize_ddp="python_reducer"': wrapper._use_python_reducer,
+            "mixed_precision": wrapper.mixed_precision is not None,
+            "delay_all_reduce_named_params": wrapper._delay_all_reduce_params,
+            "join()": wrapper._join_config.enable,
+        }
+        return next((name for name, is_on in options.items() if is_on), None)
+
+    def expect_sparse(self, parameters: Collection[Tensor]) -> None:
+        """torch only does so for its own embedding modules. Call it before `leave_out`."""
+        sparse, known = set(map(id, parameters)), zip(self._reduced, self._are_sparse, strict=True)
+        self._are_sparse = [is_sparse or id(each) in sparse for each, is_sparse in known]
+
+    def leave_out(self, parameters: Collection[Tensor]) -> None:
+        """Build a reducer for all the others, unless the present one is that."""
+        wrapper, left_out = self._wrapper, set(map(id, parameters))
+        if left_out == self._left_out or wrapper._delay_all_reduce_all_params:
+            return
+        kept = [at for at, each in enumerate(self._reduced) if id(each) not in left_out]
+        # A reducer needs a parameter, and does not mind if none of its own gets a gradient.
+        stand_in = torch.zeros(1, device=wrapper.device, requires_grad=True)
+        _build_reducer(
+            wrapper,
+            [self._reduced[at] for at in kept] or [stand_in],
+            [self._are_sparse[at] for at in kept] or [False],
+            {new: self._names[at] for new, at in enumerate(kept) if at in self._names},
+            wrapper.static_graph,
+        )
+        if self._left_out is not None:  # it had a reducer, whose settings the new one takes over
+            hooks, wrapper._comm_hooks = vars(wrapper).get("_comm_hooks", []), []
+            for hook, state in hooks:
+                wrapper.register_comm_hook(state, hook)
+            if wrapper.static_graph:
+                wrapper.static_graph = False
+                wrapper._set_static_graph()
+        self._left_out = left_out
+
+
+class Watcher(Protocol):
+    def before_forward(self) -> None: ...
+    def after_forward(self, output: object) -> None: ...
+
+
+_ddp: Any = DistributedDataParallel
+_build_reducer = _ddp._ddp_init_helper
+_watchers: "weakref.WeakKeyDictionary[nn.Module, Watcher]" = weakref.WeakKeyDictionary()
+
+
+def watch_wrappers(watch: Callable[[Wrapper], Watcher | None]) -> None:
+    """Show each new wrapper to `watch`. If that gives a watcher, it must have called `leave_out`.
+
+    Module hooks would miss `replicate`. The Python reducer's forward is traced, and is not watched.
+    """
+    pre_forward, post_forward = _ddp._pre_forward, _ddp._post_forward
+    register_delay = _ddp._register_delay_all_reduce_hook
+
+    def show(wrapper: Any, *arguments: Any) -> bool:
+        if (watcher := watch(Wrapper(wrapper, *arguments))) is not None:
+            _watchers[wrapper] = watcher
+        wrapper._has_watcher = watcher is not None and not wrapper._use_python_reducer
+        return watcher is not None
+
+    @wraps(_build_reducer)
+    def build(wrapper: Any, parameters: Any, are_sparse: Any, names: Any, is_static: bool) -> None:
+        if not show(wrapper, parameters, are_sparse, names):
+            _build_reducer(wrapper, parameters, are_sparse, names, is_static)
+
+    @wraps(register_delay)
+    def delay(wrapper: Any, *arguments: Any, **keywords: Any) -> None:
+        register_delay(wrapper, *arguments, **keywords)
+        if wrapper._delay_all_reduce_all_params:  # it will build no reducer
+            show(wrapper, [], [], {})
+
+    @wraps(pre_forward)
+    @only_inlined
+    def before(wrapper: Any, /, *inputs: Any, **keywords: Any) -> Any:
+        if wrapper._has_watcher:
+            _before_forward(wrapper)
+        return pre_forward(wrapper, *inputs, **keywords)
+
+    @wraps(post_forward)
+    @only_inlined
+    def after(wrapper: Any, output: Any) -> Any:
+        output = post_forward(wrapper, output)
+        if wrapper._has_watcher:
+            _after_forward(wrapper, output)
+        return output
+
+    _ddp._has_watcher, _ddp._register_delay_all_reduce_hook = False, delay
+    _ddp._ddp_init_helper, _ddp._pre_forward, _ddp._post_forward = build, before, after
+
+
+@never_compiled
+def _before_forward(wrapper: nn.Module) -> None:
+    _watchers[wrapper].before_forward()
+
+
+@never_compiled
+def _after_forward(wrapper: nn.Module, output: object) -> None:
+    _watchers[wrapper].after_forward(output)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP has taken over any of the module's parameters."""
+    return "_is_fsdp_managed_module" in module.__dict__
+
+
+def tensors_in(output: object) -> list[Tensor]:
+    """Those in any nest of lists, dicts and dataclasses, as DDP finds them."""
+    return list(torch.nn.parallel.distributed._find_tensors(output))  # type: ignore[no-untyped-call]

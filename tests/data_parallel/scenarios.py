@@ -1,0 +1,475 @@
+"""Each of these runs on every rank of a group."""
+
+import contextlib
+import copy
+import weakref
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed._composable import replicate
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from kernelgen import EmbeddingBags, Eviction, Table, VirtualTable, optim, replicate_tables
+from tests.data_parallel.models import (
+    Model,
+    assert_same_bits,
+    cached_tables,
+    clipped_step,
+    compare,
+    dense_tables,
+    joined,
+    on_every_rank,
+    plain_step,
+    samples_of,
+    state_of,
+)
+
+SAMPLE = [[[1], [2], [3]]]
+
+
+def in_turn(*scenarios):
+    for scenario in scenarios:
+        scenario()
+
+
+def cached_model(**options):
+    return Model(cached_tables(**options))
+
+
+def shard(model, **options):
+    mesh = init_device_mesh(model.bags.device.type, (dist.get_world_size(),))
+    return fully_shard(model, mesh=mesh, **options)
+
+
+def with_fsdp(model):
+    return shard(model, ignored_params=replicate_tables(model))
+
+
+def with_ddp_ignoring_tables(model):
+    names = ["bags.weight.user", "bags.weight.item"]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+    return DistributedDataParallel(model)
+
+
+@contextlib.contextmanager
+def without_sync(model):
+    model.set_requires_gradient_sync(False)
+    yield
+    model.set_requires_gradient_sync(True)
+
+
+def clipped_beside_shards(*arguments):
+    with implicit_replication():
+        norm = clipped_step(*arguments)
+    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+
+
+def wrapped_model(model=None, **options):
+    model = model or Model()
+    return DistributedDataParallel(model), optim.SGD(model.bags, **options)
+
+
+def every_wrapper_matches_one_process():
+    for make in (Model, cached_model):
+        for fuses_first in (False, True):
+            each = partial(compare, make, fuses_first=fuses_first, passes=2)
+            each(step=clipped_step)
+            each(wrap=replicate, no_sync=without_sync, step=clipped_step)
+            each(wrap=with_fsdp, no_sync=without_sync, step=clipped_beside_shards)
+
+
+def every_kind_of_lookup_matches_one_process():
+    for tables in (dense_tables, cached_tables):
+        for options in ({"pooling": "mean"}, {"pooling": "max"}, {"pooling": "none"}):
+            compare(partial(Model, tables(), **options), passes=2)
+        compare(partial(Model, tables(), weighs=True))
+    compare(partial(Model, [VirtualTable(8, "user"), dense_tables()[1]]), step=clipped_step)
+    compare(partial(cached_model, admit_after=3, unknown_ids="zeros", cache_rows=4))
+    compare(partial(cached_model, eviction=Eviction(min_updates=2, every=4)))
+
+
+def stochastic_rounding_gives_the_same_bits():
+    make = partial(Model, dense_tables(torch.float16), output_dtype=torch.float16)
+    compare(make, lambda bags: optim.SGD(bags, lr=1.0), tolerance=0.004)
+
+
+def updates_in_backward_are_shared():
+    for make in (Model, cached_model):
+        compare(make, lambda bags: optim.Adagrad(bags, lr=0.1, eps=0.1, in_backward=True))
+
+
+def the_wrappers_options_are_kept():
+    for options in ("find_unused_parameters", "static_graph", "gradient_as_bucket_view"):
+        for fuses_first in (False, True):
+            wrap = partial(DistributedDataParallel, **{options: True})
+            compare(wrap=wrap, fuses_first=fuses_first)
+    sizes = []
+
+    def with_hook(model):
+        def hook(group, bucket):
+            sizes.append(bucket.buffer().numel())
+            return allreduce_hook(group, bucket)
+
+        (wrapped := DistributedDataParallel(model)).register_comm_hook(None, hook)
+        return wrapped
+
+    compare(wrap=with_hook)
+    assert sizes == [24 * 2 + 2] * 5  # the head's alone
+
+
+def a_model_may_have_only_tables():
+    ranks = dist.get_world_size()
+    for options in ({}, {"find_unused_parameters": True}, {"static_graph": True}):
+        bags = EmbeddingBags([Table(ranks, 1)])
+        nn.init.zeros_(bags.weights[0])
+        optimizer, wrapped = optim.SGD(bags, lr=ranks), DistributedDataParallel(bags, **options)
+        for _ in range(3):
+            output = wrapped(torch.tensor([dist.get_rank()]), torch.tensor([0, 1]))
+            plain_step(bags, optimizer, output.sum().backward)
+        assert bags.weights[0].tolist() == [[-3]] * ranks
+
+
+def each_module_has_its_own_exchange():
+    class Towers(nn.ModuleList):
+        def forward(self, samples):
+            """Odd ranks look them up in the other order, and the first rank skips one."""
+            towers = [*self][:: -1 if dist.get_rank() % 2 else 1][: 2 if dist.get_rank() else 1]
+            return sum(tower.look_up(samples).sum() for tower in towers)
+
+    towers = Towers([Model(), cached_model()])
+    for tower in towers:
+        del tower.head
+    optimizer = optim.Combined(*(optim.SGD(tower.bags) for tower in towers))
+    wrapped = DistributedDataParallel(towers)
+    for turn in (0, 3):
+        plain_step(towers, optimizer, wrapped(samples_of(dist.get_rank(), turn)).backward)
+    assert len(towers[1].bags.virtual_table("user")) > 0
+    assert_same_bits(state_of(towers))
+
+
+def ignored_tables_can_be_replicated():
+    def wrap(model):
+        replicate_tables(model)
+        return with_ddp_ignoring_tables(model)
+
+    compare(cached_model, wrap=wrap, passes=2, step=clipped_step)
+
+
+def clipping_beside_shards_takes_any_order():
+    def head_first():
+        model = cached_model()
+        model.bags = model._modules.pop("bags")
+        return model
+
+    compare(head_first, wrap=with_fsdp, step=clipped_beside_shards)
+
+
+def a_rank_may_skip_the_lookup():
+    def samples(rank, turn):
+        return samples_of(rank, turn) or (None if rank else [])
+
+    compare(samples=samples)
+    compare(cached_model, samples=samples)
+    sweeping = partial(optim.EnsembleRowwiseAdagrad, lr=0.1, step_ema=1, step_swap=1)
+    compare(fuse=sweeping, samples=samples)
+
+
+def a_lookup_may_be_recomputed():
+    class Recomputing(Model):
+        def forward(self, samples):
+            one = torch.ones((), requires_grad=True)
+            rows = checkpoint(lambda one: self.look_up(samples) * one, one, use_reentrant=True)
+            return self.head(rows).sin().sum() / 8
+
+    compare(Recomputing)
+
+
+def one_ranks_overflow_skips_every_step():
+    scalers = {}
+
+    def step(model, optimizer, backward):
+        scaler = scalers.setdefault(model, torch.amp.GradScaler("cpu"))
+        model.steps = getattr(model, "steps", 0) + 1
+        overflows = model.steps == 1 and (dist.get_rank() == 1 or model is not next(iter(scalers)))
+        backward(lambda loss: scaler.scale(loss * (torch.inf if overflows else 1)))
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        assert scaler.get_scale() == 2.0**15
+
+    for wrap in (DistributedDataParallel, with_fsdp):
+        scalers.clear()
+        compare(cached_model, wrap=wrap, step=step)
+
+
+def gradients_follow_torchs():
+    """Through uneven accumulation, clearing and scaling, beside `nn.Embedding` under DDP."""
+    rank = dist.get_rank()
+
+    class Lookups(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tables = nn.ModuleList(nn.Embedding(9, 4) for _ in range(2))
+
+        def forward(self, ids):
+            if isinstance(self.tables, EmbeddingBags):
+                return self.tables(ids.repeat(2), torch.arange(2 * len(ids) + 1)).sin().sum()
+            return sum(table(ids).sin().sum() for table in self.tables)
+
+    theirs, ours = Lookups(), Lookups()
+    ours.tables = EmbeddingBags.from_modules(theirs.tables, pooling="sum")
+    optimizers = torch.optim.SGD(theirs.parameters(), lr=0.5), optim.SGD(ours.tables, lr=0.5)
+    for model, optimizer in zip((theirs, ours), optimizers, strict=True):
+        wrapped, (first, second) = DistributedDataParallel(model), model.parameters()
+        with wrapped.no_sync():
+            wrapped(torch.tensor([8])).backward()
+            model.zero_grad()
+            for turn in range(rank + 1):
+                wrapped(torch.tensor([turn, rank])).backward()
+            first.grad = None
+        wrapped(torch.tensor([rank + 3])).backward()
+        second.grad.mul_(3)
+        wrapped(torch.tensor([rank + 4, 0])).backward()
+        optimizer.step()
+    torch.testing.assert_close(ours.tables.weights, [each.detach() for each in theirs.parameters()])
+    assert_same_bits(state_of(ours))
+
+
+def the_first_ranks_states_are_taken():
+    for make in (Model, cached_model):
+        wrapped = DistributedDataParallel(model := make())
+        optimizer = optim.Adagrad(model.bags)
+        optimizer.table_state("item")["momentum1"].fill_(dist.get_rank() + 1)
+        plain_step(model, optimizer, wrapped(SAMPLE).backward)
+        assert optimizer.table_state("item")["momentum1"][0].tolist() == [1] * 8
+        assert_same_bits(state_of(model, optimizer))
+
+
+def a_resumed_run_gives_the_same_bits():
+    def train(model, optimizer, turns):
+        wrapped = DistributedDataParallel(model)
+        for turn in turns:
+            plain_step(model, optimizer, wrapped(samples_of(dist.get_rank(), turn)).backward)
+        return state_of(model, optimizer)
+
+    model, resumed = (Model([VirtualTable(8, "user"), dense_tables(torch.half)[1]]) for _ in "ab")
+    optimizer, resumeds = optim.Adagrad(model.bags), optim.Adagrad(resumed.bags)
+    train(model, optimizer, (0, 1))
+    saved = on_every_rank((model.state_dict(), optimizer.state_dict()))[0]
+    resumed.load_state_dict(saved[0])
+    resumeds.load_state_dict(saved[1])
+    expected = train(model, optimizer, (3, 4))
+    torch.testing.assert_close(train(resumed, resumeds, (3, 4)), expected, rtol=0, atol=0)
+
+
+def sparse_gradients_are_averaged():
+    model = Model(sparse=True)
+    wrapped, twin = DistributedDataParallel(model), Model()
+    twin.load_state_dict(model.state_dict())
+    for turn in range(4):
+        wrapped(samples_of(dist.get_rank(), turn)).backward()
+        (twin(joined(turn)) / dist.get_world_size()).backward()
+        assert model.bags.weight.user.grad.is_sparse
+        for each in (model, twin):
+            plain_step(each, torch.optim.SGD(each.parameters(), lr=0.1), lambda: None)
+    assert_same_bits(state_of(model))
+    torch.testing.assert_close(state_of(model), state_of(twin))
+
+
+def an_optimizer_may_come_after_dense_steps():
+    wrapped = DistributedDataParallel(model := Model(), static_graph=True)
+    for turn in (0, 1, 3, 4):
+        if turn == 3:
+            fused = optim.SGD(model.bags)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        wrapped(samples_of(dist.get_rank(), turn)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if turn >= 3:
+            fused.step()
+    assert fused.step_count == 2
+    assert_same_bits(state_of(model))
+
+
+def a_subgroup_keeps_to_itself():
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    groups = [dist.new_group([0]), dist.new_group([*range(1, ranks)])]
+    bags = EmbeddingBags([Table(4, 2)])
+    nn.init.zeros_(bags.weights[0])
+    wrapped = DistributedDataParallel(bags, process_group=groups[rank > 0])
+    optimizer = optim.SGD(bags, lr=ranks - 1 if rank else 1)
+    wrapped(torch.tensor([rank]), torch.tensor([0, 1])).sum().backward()
+    optimizer.step()
+    trained = [(each > 0) == (rank > 0) and each < ranks for each in range(4)]
+    assert bags.weights[0][:, 0].tolist() == [-float(each) for each in trained]
+
+
+def ignored_tables_are_each_ranks_own():
+    def with_fsdp_ignoring_tables(model):
+        return shard(model, ignored_params={*model.bags.parameters()})
+
+    for wrap in (with_ddp_ignoring_tables, with_fsdp_ignoring_tables):
+        wrapped, optimizer = wrap(model := Model()), optim.SGD(model.bags)
+        before = model.bags.weights[0].clone()
+        wrapped([[[dist.get_rank()], [], []]]).backward()
+        optimizer.step()
+        assert (model.bags.weights[0] != before).any(1).nonzero().tolist() == [[dist.get_rank()]]
+
+
+def one_rank_may_evaluate_and_copy():
+    for wrap in (DistributedDataParallel, lambda model: replicate_tables(model) and model):
+        wrapped, optimizer = wrap(model := Model()), optim.SGD(model.bags)
+        for turn in range(2):
+            plain_step(model, optimizer, wrapped(samples_of(dist.get_rank(), turn)).backward)
+            if dist.get_rank() == 0:
+                with torch.no_grad():
+                    model(SAMPLE)
+                twin = copy.deepcopy(model)
+                plain_step(twin, optim.SGD(twin.bags), twin(SAMPLE).backward)
+        assert_same_bits(state_of(model.bags))
+
+
+def unwrapped_tables_train_alone_and_are_freed():
+    wrapped, optimizer = wrapped_model(model := Model())
+    plain_step(model, optimizer, wrapped(SAMPLE).backward)
+    del wrapped
+    plain_step(model, optimizer, model(SAMPLE).backward)
+    assert optimizer.step_count == 2
+    engine = weakref.ref(model.bags.engine)
+    del model, optimizer
+    assert engine() is None
+
+
+def an_unshared_gradient_is_not_stepped():
+    wrapped, optimizer = wrapped_model()
+    replicate_tables(listed := Model())
+    with wrapped.no_sync():
+        quiet = wrapped(SAMPLE)
+    other, others = wrapped_model()
+    listeds = optim.SGD(listed.bags)
+    losses = quiet, other.module(SAMPLE), listed.look_up(SAMPLE).sum()
+    for loss, each in zip(losses, (optimizer, others, listeds), strict=True):
+        loss.backward()
+        with pytest.raises(RuntimeError, match="other ranks have not seen"):
+            each.step()
+    plain_step(None, optimizer, wrapped(SAMPLE).backward)
+    assert optimizer.step_count == 1
+
+
+def one_ranks_mistake_is_raised_on_all():
+    is_first = dist.get_rank() == 0
+    for change in (lambda table: table.grad.mul_(2), lambda table: table.grad.clamp_(-1, 1)):
+        wrapped, optimizer = wrapped_model()
+        with wrapped.no_sync():
+            wrapped(SAMPLE).backward()
+        if is_first:
+            change(wrapped.module.bags.weight.user)
+        with pytest.raises(
+            RuntimeError, match="was changed before" if is_first else "rank 0 could"
+        ):
+            wrapped(SAMPLE).backward()
+        assert not optimizer.has_gradients()
+        plain_step(None, optimizer, wrapped(samples_of(dist.get_rank(), 0)).backward)
+        assert_same_bits(state_of(wrapped.module, optimizer))
+
+
+def ranks_that_differ_are_refused():
+    rank = dist.get_rank()
+    wrapped, optimizer = wrapped_model(lr=0.1 + rank)
+    with pytest.raises(RuntimeError, match="ranks 0 and 1 have different hyper-parameters"):
+        wrapped(SAMPLE).backward()
+    wrapped, optimizer = wrapped_model()
+    wrapped(SAMPLE).backward()
+    optimizer.zero_grad() if rank else optimizer.step()
+    with pytest.raises(RuntimeError, match="different step counts"):
+        wrapped(SAMPLE).backward()
+    filled = cached_model()
+    filled.bags.virtual_table("user").write([*range(rank + 1)], torch.ones(rank + 1, 8))
+    unlike = cached_model()
+    unlike.bags.virtual_table("user").write([7], torch.full((1, 8), float(rank)))
+    for model in (cached_model(seed=rank), filled, unlike):
+        wrapped, optimizer = wrapped_model(model)
+        with pytest.raises(RuntimeError, match="different virtual tables"):
+            wrapped(SAMPLE)
+    wrapped, optimizer = wrapped_model(stochastic_rounding=bool(rank))
+    with pytest.raises(RuntimeError, match="different fused optimizers"):
+        wrapped(SAMPLE)
+
+
+def what_would_drift_is_refused():
+    for eviction in (Eviction(max_age=60), Eviction(max_rows=5)):
+        wrapped, _ = wrapped_model(cached_model(eviction=eviction))
+        with pytest.raises(RuntimeError, match="each rank's own clock"):
+            wrapped(SAMPLE)
+    wrapped, _ = wrapped_model()
+    with pytest.raises(RuntimeError, match=r"'user' is replicated.* tied head"):
+        (wrapped(SAMPLE) + wrapped.module.bags.weight.user.square().sum()).backward()
+    wrapped, _ = wrapped_model()
+    with pytest.raises(RuntimeError, match=r"with join\(\)"), wrapped.join():
+        wrapped(SAMPLE)
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        wrapped, _ = wrapped_model()
+    with pytest.raises(RuntimeError, match="python_reducer"):
+        wrapped(SAMPLE)
+    for count in (2, 3):  # the tables, then all that is trained
+        model = Model()
+        model.head.bias.requires_grad_(False)
+        wrapped = DistributedDataParallel(
+            model,
+            delay_all_reduce_named_params=[*model.named_parameters()][:count],
+            param_to_hook_all_reduce=model.head.weight,
+        )
+        optim.SGD(model.bags)
+        with pytest.raises(RuntimeError, match="delay_all_reduce_named_params"):
+            wrapped(SAMPLE)
+    wrapped, _ = wrapped_model()
+    wrapped.module.bags.weight.item.register_hook(lambda gradient: gradient)
+    with pytest.raises(RuntimeError, match=r"'item' is replicated.* gradient hook"):
+        wrapped(SAMPLE).backward()
+    (model := Model())._ddp_params_and_buffers_to_ignore = ["bags.weight.user"]
+    wrapped, _ = wrapped_model(model)
+    with pytest.raises(RuntimeError, match="ignores only some tables"):
+        wrapped(SAMPLE)
+    with pytest.raises(RuntimeError, match="keeps only fused tables"):
+        with_fsdp(Model())(SAMPLE)
+
+
+def sharded_tables_are_refused():
+    advice = r"ignored_params=kernelgen\.replicate_tables"
+    for tables in (dense_tables, lambda: [VirtualTable(8, "user"), VirtualTable(8, "item")]):
+        model = Model(tables())
+        optim.SGD(model.bags)
+        with pytest.raises(RuntimeError, match=advice):
+            shard(model)(SAMPLE)
+        with pytest.raises(RuntimeError, match=advice):
+            optim.SGD(shard(Model(tables())).bags)
+
+
+def a_compiled_model_matches_an_eager_one():
+    class Flat(Model):
+        def forward(self, ids):
+            return self.head(self.bags(ids, torch.arange(4))).sin().sum()
+
+    states, compiled = [], partial(torch.compile, backend="aot_eager")
+    for wrap in (
+        DistributedDataParallel,
+        lambda model: compiled(DistributedDataParallel(model)),
+        lambda model: DistributedDataParallel(compiled(model)),
+        lambda model: compiled(replicate(model)),
+    ):
+        torch.manual_seed(0)
+        wrapped, optimizer = wrap(model := Flat()), optim.SGD(model.bags, lr=0.5)
+        for turn in range(3):
+            ids = torch.tensor([turn, 5, dist.get_rank()])
+            plain_step(model, optimizer, wrapped(ids).backward)
+        states.append(state_of(model))
+        assert_same_bits(states[-1])
+        torch.testing.assert_close(states[-1], states[0])
