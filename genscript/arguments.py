@@ -135,9 +135,9 @@ class Limit:
 
 @dataclass(frozen=True)
 class Entry:
-    """A function that a library exports as `int name(const Args*, void* stream)`.
+    """A function of a library. Its template defines `int name(const Args*, Stream)`.
 
-    With `workspace`, it also exports `int64_t name_workspace(const Args*)`, and the binding passes
+    With `workspace`, there is also `int64_t name_workspace(const Args*)`, and the binding passes
     that many uninitialised bytes, allocated by torch, as the struct's last field.
 
     `fixed` names the arguments that callers repeat from call to call. With any, the binding has

@@ -36,18 +36,34 @@ def _environment(folder: Path) -> jinja2.Environment:
     return environment
 
 
-def render_template(template: str, origin: str, **context: object) -> str:
-    """The template's text under a banner that names it and `origin`, its spec."""
+def _text_of(template: str, context: Mapping[str, object]) -> str:
     try:
-        text = _environment(TEMPLATES).get_template(template).render(context)
+        return _environment(TEMPLATES).get_template(template).render(context)
     except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
         # Jinja rewrites tracebacks so that they pass through the template's own lines.
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f"{each.filename}:{each.lineno}" for each in frames if each.filename[-3:] == ".j2"]
         place = lines[-1] if lines else TEMPLATES / template
         raise TemplateError(f"{place}: {type(error).__name__}: {error}") from None
-    comment = "#" if template.endswith((".py.j2", ".ninja.j2")) else "//"
-    return f"{comment} {BANNER_START} templates/{template}\n{comment} and {origin}.\n{text}"
+
+
+def _banner(template: str, origin: str) -> str:
+    comment = "#" if template.endswith((".py.j2", ".ninja.j2", ".cmake.j2")) else "//"
+    return f"{comment} {BANNER_START} templates/{template}\n{comment} and {origin}.\n"
+
+
+def render_template(template: str, origin: str, **context: object) -> str:
+    """The template's text under a banner that names it and `origin`, its spec."""
+    return _banner(template, origin) + _text_of(template, context)
+
+
+def _render_source(variant: Variant, backend: Backend) -> str:
+    """Names are settled around the variant's template, so that no template has to spell them."""
+    template, context = variant.source_template(backend), {"variant": variant, "backend": backend}
+    parts = [template]
+    if variant.is_compiled(backend):
+        parts = ["common/namespace.h.j2", template, "common/exports.h.j2"]
+    return _banner(template, variant.origin) + "".join(_text_of(each, context) for each in parts)
 
 
 def _add_headers(files: Files, source: str, backend: Backend) -> None:
@@ -69,11 +85,10 @@ def render_variant(variant: Variant, backend: Backend, files: Files | None = Non
     """A variant's source, binding and headers, added to `files`."""
     files = {} if files is None else files
     folder = variant.folder(backend)
-    context = {"variant": variant, "backend": backend}
-    source = render_template(variant.source_template(backend), variant.origin, **context)
+    source = _render_source(variant, backend)
     files[f"{folder}/{variant.source_name(backend)}"] = source
     files[f"{folder}/{variant.name}.py"] = render_template(
-        "python/binding.py.j2", variant.origin, **context
+        "python/binding.py.j2", variant.origin, variant=variant, backend=backend
     )
     _add_headers(files, source, backend)
     return files

@@ -109,6 +109,9 @@ class Variant(ABC):
     def source_name(self, backend: Backend) -> str:
         return f"{self.name}{backend.source_suffix if self.is_compiled(backend) else '_kernels.py'}"
 
+    def symbol_prefix(self, backend: Backend) -> str:
+        return symbol_prefix(backend.name, self.operator, self.name)
+
     @property
     def records(self) -> list[Record]:
         tensors = (tensor for entry in self.entries for tensor in entry.tensors)
@@ -118,6 +121,11 @@ class Variant(ABC):
     def spec_hash(self) -> str:
         """Stamped on both the library and its binding, and compared when the two meet."""
         return hash_spec(self.operator, self.name, self, self.entries)
+
+
+def symbol_prefix(backend: str, operator: str, variant: str) -> str:
+    """What starts each symbol of a library, so that any libraries link into one program."""
+    return f"kernelgen_{backend}_{operator}_{variant}"
 
 
 def is_in_generator(definition: type) -> bool:

@@ -36,7 +36,8 @@ def test_a_backend_under_another_name_gets_the_same_kernels(backend, monkeypatch
     def sources(variant, on):
         files = render_variant(variant, on)
         del files[f"{variant.folder(on)}/{variant.name}.py"]
-        return [text.split("\n", 2)[2] for text in files.values()]  # without the banner
+        texts = (text.replace(variant.symbol_prefix(on), "") for text in files.values())
+        return [text.split("\n", 2)[2] for text in texts]  # without the banner
 
     for variant in one_variant_of_each_template(backend):
         assert sources(variant, twin) == sources(variant, backend)

@@ -27,6 +27,7 @@ from kernelgen.genscript.output import write_files
 from kernelgen.runtime.loader import load_for
 from tests.processes import run_python, start_python
 
+PREFIX = Sort().symbol_prefix(CPU)
 SIZES = {"sort": Sort().entries[0].struct_size}
 FIRST_USE = """
 import sys
@@ -37,7 +38,7 @@ from kernelgen.build.verify import open_library
 from kernelgen.genscript.backends import CPU
 from kernelgen.genscript.operators.embedding import Sort
 unit = Unit(CPU, Path(sys.argv[1]), CPU.targets["generic"])
-open_library(cached_library(unit), Sort().spec_hash, {})
+open_library(cached_library(unit), Sort().symbol_prefix(CPU), Sort().spec_hash, {})
 """
 
 
@@ -146,7 +147,7 @@ def test_file_system_without_locks(unit, compiler, monkeypatch):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    open_library(cached_library(unit), Sort().spec_hash, SIZES)
+    open_library(cached_library(unit), PREFIX, Sort().spec_hash, SIZES)
 
 
 def test_other_spellings_of_a_compiler_are_the_same_one(tmp_path, monkeypatch):
@@ -184,14 +185,14 @@ def test_header_flag_or_compiler_change_rebuilds(unit, compiler):
 
 def test_library_of_another_spec_is_refused(unit, compiler, tmp_path):
     library = cached_library(unit)
-    open_library(library, Sort().spec_hash, SIZES)
+    open_library(library, PREFIX, Sort().spec_hash, SIZES)
     with pytest.raises(BuildError, match="spec hash"):
-        open_library(library, "0" * 16, SIZES)
+        open_library(library, PREFIX, "0" * 16, SIZES)
     with pytest.raises(BuildError, match="struct sizes"):
-        open_library(library, Sort().spec_hash, {"sort": SIZES["sort"] + 8})
+        open_library(library, PREFIX, Sort().spec_hash, {"sort": SIZES["sort"] + 8})
     (tmp_path / "damaged.so").write_bytes(b"not a library")
     with pytest.raises(BuildError, match=r"cannot load .*damaged\.so"):
-        open_library(tmp_path / "damaged.so", Sort().spec_hash, SIZES)
+        open_library(tmp_path / "damaged.so", PREFIX, Sort().spec_hash, SIZES)
 
 
 def test_missing_compiler_is_named_with_the_fix(unit, monkeypatch):

@@ -7,7 +7,8 @@
 
 #include <type_traits>
 
-#define KERNELGEN_EXPORT extern "C" __attribute__((visibility("default")))
+// Marks an entry. The end of the source exports it, under a name that carries the variant's.
+#define KERNELGEN_EXPORT __attribute__((visibility("hidden")))
 
 namespace kernelgen {
 

@@ -13,6 +13,8 @@
 
 namespace kernelgen {
 
+using Stream = void*;
+
 inline const char* status_text(int) { return "unknown error"; }
 
 KERNELGEN_INLINE bool claim(int64_t* word, int64_t value) {

@@ -25,8 +25,8 @@ MOST_PARKED_SCALARS = 64
 def test_argument_sizes_and_spills(variant, arch):
     target = HIP.targets[arch]
     binding, library = compile_variant(variant, target)
-    packed = binding.library.struct_sizes
-    load = f"open_library({str(library)!r}, {binding.SPEC_HASH!r}, {packed})"
+    packed, prefix = binding.library.struct_sizes, variant.symbol_prefix(HIP)
+    load = f"open_library({str(library)!r}, {prefix!r}, {binding.SPEC_HASH!r}, {packed})"
     run_python("-c", f"from kernelgen.build.verify import open_library; {load}")  # as installs do
 
     kernels = read_kernels(library, target)
@@ -35,7 +35,7 @@ def test_argument_sizes_and_spills(variant, arch):
 
     taken = [parameter_sizes(*each) for each in kernels.items()]
     for entry in variant.entries:
-        sizes = {each.get(f"kernelgen::{entry.struct_name}") for each in taken} - {None}
+        sizes = {each.get(f"{prefix}::{entry.struct_name}") for each in taken} - {None}
         # A host function may pass its kernels something else, made from the struct just verified.
         assert sizes <= {packed[entry.name]}
         assert sizes or not isinstance(variant, Lookup | Update)

@@ -35,7 +35,7 @@ launches = (ctypes.c_uint * 3 * 64).in_dll(runtime, "launches")
 calls = []
 for failing.value in (-1, 0, -1):
     count.value = 0
-    status = library.draw(bytes.fromhex(sys.argv[3]), None)
+    status = library.kernelgen_hip_sampling_sampler_fp32_draw(bytes.fromhex(sys.argv[3]), None)
     calls.append([status, [list(each) for each in launches[: count.value]]])
 print(json.dumps(calls))
 """

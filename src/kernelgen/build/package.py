@@ -77,7 +77,7 @@ def build(request: Request, folder: Path, progress: Progress, warn: Progress | N
         write_whole(unit.prebuilt, code)
     for unit, variant in units.items():
         sizes = {entry.name: entry.struct_size for entry in variant.entries}
-        open_library(unit.prebuilt, variant.spec_hash, sizes)
+        open_library(unit.prebuilt, variant.symbol_prefix(unit.backend), variant.spec_hash, sizes)
         for library in unit.source.parent.glob(f"{variant.name}.{unit.target.name}.*.so"):
             if library != unit.prebuilt:
                 library.unlink()

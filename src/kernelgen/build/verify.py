@@ -7,13 +7,17 @@ from pathlib import Path
 from kernelgen.genscript.errors import BuildError
 
 
-def open_library(path: Path, spec_hash: str, struct_sizes: Mapping[str, int]) -> ctypes.CDLL:
+def open_library(
+    path: Path, prefix: str, spec_hash: str, struct_sizes: Mapping[str, int]
+) -> ctypes.CDLL:
+    """`prefix` starts the names of its symbols."""
     remedy = "Delete it, and run `kernelgen build` if it was prebuilt"
     try:
         library = ctypes.CDLL(str(path))
-        library.spec_hash.restype = library.describe_status.restype = ctypes.c_char_p
-        found_hash = library.spec_hash().decode()
-        found_sizes = {name: library[f"{name}_struct_size"]() for name in struct_sizes}
+        read_hash = library[f"{prefix}_spec_hash"]
+        read_hash.restype = ctypes.c_char_p
+        found_hash = read_hash().decode()
+        found_sizes = {name: library[f"{prefix}_{name}_struct_size"]() for name in struct_sizes}
     except (OSError, AttributeError) as error:
         raise BuildError(f"cannot load {path}: {error}. {remedy}") from None
     if found_hash != spec_hash:

@@ -18,7 +18,7 @@ from kernelgen.build.unit import Unit, digest
 from kernelgen.build.verify import open_library
 from kernelgen.genscript.errors import UnsupportedToolchain
 from kernelgen.genscript.operators import find_operator
-from kernelgen.genscript.variant import Variant
+from kernelgen.genscript.variant import Variant, symbol_prefix
 from kernelgen.runtime.devices import Launcher, runtime_for
 from kernelgen.runtime.gate import not_built
 from kernelgen.runtime.kernel_cache import KernelCache
@@ -66,6 +66,7 @@ class Library:
     def __init__(self, backend: str, binding_file: str, source_name: str, spec_hash: str) -> None:
         self.backend = backend
         self.source = Path(binding_file).with_name(source_name)
+        self.prefix = symbol_prefix(backend, self.source.parent.name, self.source.stem)
         self.spec_hash = spec_hash
         self.struct_sizes: dict[str, int] = {}
         self.variant: Variant | None = None  # known if the binding came through the loader
@@ -99,14 +100,16 @@ class Library:
     def _launcher(
         self, name: str, pack: Callable[..., bytes], workspace: bool, device: torch.device
     ) -> Launcher:
-        library = open_library(self.path(device), self.spec_hash, self.struct_sizes)
-        export = library[name]
+        library = open_library(self.path(device), self.prefix, self.spec_hash, self.struct_sizes)
+        export = library[f"{self.prefix}_{name}"]
         export.argtypes = (ctypes.c_char_p, ctypes.c_void_p)
         runtime = runtime_for(self.backend, device)
         stream = runtime.stream_getter(device)
 
         def failure(status: int) -> Exception:
-            reason = library.describe_status(status).decode()
+            describe = library[f"{self.prefix}_describe_status"]
+            describe.restype = ctypes.c_char_p
+            reason = describe(status).decode()
             return RuntimeError(f"{name} of {self.source.name} failed on {device}: {reason}")
 
         def launch(*fields: float) -> None:
@@ -115,7 +118,7 @@ class Library:
 
         if not workspace:
             return runtime.bind(launch, device)
-        measure = library[f"{name}_workspace"]
+        measure = library[f"{self.prefix}_{name}_workspace"]
         measure.argtypes, measure.restype = (ctypes.c_char_p,), ctypes.c_int64
         no_workspace, new_bytes = _POINTER.pack(0), allocator(torch.uint8, device)
         scratch_bytes = _Scratch.BYTES if runtime.backend.device_type == "cpu" else 0

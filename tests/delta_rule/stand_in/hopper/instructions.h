@@ -123,7 +123,9 @@ inline void arrive(int id, int threads, bool waits, int line) {
 
 }  // namespace chip
 
-KERNELGEN_EXPORT void set_processors(int count) { chip::processors = count; }
+extern "C" __attribute__((visibility("default"))) void set_processors(int count) {
+  chip::processors = count;
+}
 
 template <class Kernel, class... Args>
 void launch_on_chip(Kernel kernel, dim3 blocks, dim3 threads, size_t bytes, Stream stream,
