@@ -30,9 +30,19 @@ class Record:
     name: str
     doc: str
     fields: tuple[str, ...]
+    notes: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)  # by field
 
     def row(self, **values: int) -> list[int]:
         return [values[name] for name in self.fields]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A named column of a matrix. In a C header, each row of such a matrix is a struct."""
+
+    name: str
+    default: float | None = None
+    doc: str = ""
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,7 @@ class Tensor:
     record: Record | None = None
     doc: str = ""
     flat: bool = dataclasses.field(default=False, repr=False)
+    columns: tuple[Column, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if self.flat and (self.strided or len(self.shape) != 1):

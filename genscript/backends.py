@@ -76,7 +76,9 @@ class Backend:
     arch_pattern: str  # what `--arch` may be, in lower case and without separators
     arch_example: str
     target_for: Callable[[str], Target]  # given a name that fits the pattern
-    flags: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()  # from a source to a shared library
+    link_flags: tuple[str, ...] = ()  # of a program that has its object files
+    language: str | None = None  # of its sources, as CMake calls it
     targets: Mapping[str, Target] = field(default_factory=dict)  # built when no chip is known
     dialect: Dialect | None = None  # needed by templates/simt
     triton: TritonTraits | None = None  # needed by templates/triton
@@ -86,6 +88,11 @@ class Backend:
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def object_flags(self) -> list[str]:
+        """From a source to an object file."""
+        return [flag for flag in self.flags if flag not in ("-shared", "-frtlib-add-rpath")]
 
 
 def _by_name(*targets: Target) -> dict[str, Target]:
@@ -141,6 +148,8 @@ CPU = Backend(
         *("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fopenmp"),
         *("-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast"),
     ),
+    link_flags=("-fopenmp",),
+    language="CXX",
     targets=_CPU_TARGETS,
     is_asynchronous=False,
 )
@@ -154,6 +163,7 @@ CUDA = Backend(
     arch_example="sm_90",
     target_for=lambda name: PORTABLE if name == "portable" else cuda_target(int(name.strip("sma"))),
     flags=("-std=c++17", "-O3", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"),
+    language="CUDA",
     targets=_by_name(PORTABLE),
     dialect=Dialect(
         header="cuda_runtime.h",
@@ -218,6 +228,7 @@ HIP = Backend(
     target_for=hip_target,
     # The run path lets a build, which has no torch to bring a runtime, load what it has compiled.
     flags=("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-frtlib-add-rpath"),
+    language="HIP",
     targets=_by_name(*map(hip_target, ("gfx90a", "gfx942", "gfx950", "gfx1100"))),
     dialect=Dialect(
         header="hip/hip_runtime.h",

@@ -9,8 +9,15 @@ from kernelgen.genscript.dtypes import INT64
 FAULT = Record(
     "Fault",
     "The first fault that a kernel found. While `code` is set, kernels change no stored data.",
-    # `mailbox` is the address of a word of host memory, set to 1 along with `code`.
     ("code", "call", "subject", "position", "value", "skipped", "mailbox"),
+    {
+        "code": "0 until there is a fault. Set it to 0 again to go on",
+        "call": "the `call` argument of the function that found it, if that has one",
+        "subject": "a table's index, or the count that `value` does not fit",
+        "position": "of the bad value, in its array",
+        "skipped": "counts the bad ids that `skip_bad_ids` passed over",
+        "mailbox": "0, or the address of an int64 that is set to 1 along with `code`",
+    },
 )
 
 FAULT_ARGUMENT = Tensor("fault", INT64, (len(FAULT.fields),), Access.MUTATE, record=FAULT)

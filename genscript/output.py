@@ -3,7 +3,6 @@
 import os
 import re
 import uuid
-from collections.abc import Iterable
 from pathlib import Path
 
 from kernelgen.genscript.errors import KernelgenError
@@ -26,23 +25,16 @@ def stale_files(files: Files, folder: Path) -> list[str]:
     ]
 
 
-def leftover_files(files: Files, folder: Path, subfolders: Iterable[str]) -> list[str]:
-    """Files of an earlier rendering, under `subfolders`, that this one does not have."""
-    paths = (path for subfolder in subfolders for path in (folder / subfolder).glob("*"))
-    names = (path.relative_to(folder).as_posix() for path in paths if _is_generated(path))
-    return sorted(name for name in names if name not in files)
-
-
 def rendered_from(template: str, folder: Path) -> list[Path]:
     """The files in `folder` that an earlier rendering made from `template`."""
-    return [path for path in folder.glob("*") if _is_generated(path, f" templates/{template}\n")]
+    return [path for path in folder.glob("*") if is_generated(path, f" templates/{template}\n")]
 
 
 def write_files(files: Files, folder: Path) -> list[str]:
     """Write the stale files, unless one of them is a user's."""
     stale = stale_files(files, folder)
     for path in (folder / name for name in stale):
-        if path.is_file() and path.stat().st_size and not _is_generated(path):
+        if path.is_file() and path.stat().st_size and not is_generated(path):
             raise KernelgenError(f"{path} was not written by kernelgen; choose another folder")
     replace_files({name: files[name] for name in stale}, folder)
     return stale
@@ -58,7 +50,7 @@ def replace_files(files: Files, folder: Path) -> None:
         os.replace(draft, path)
 
 
-def _is_generated(path: Path, source: str = "") -> bool:
+def is_generated(path: Path, source: str = "") -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -1,7 +1,7 @@
 """Turns variants into files. The result is a mapping from relative path to text."""
 
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import jinja2
 from kernelgen.genscript.ascend.chips import LaunchTarget
 from kernelgen.genscript.ascend.pipeline import REPORT_WORDS
 from kernelgen.genscript.backends import Backend
+from kernelgen.genscript.c_header import TYPE_CODES, Header
 from kernelgen.genscript.errors import TemplateError
 from kernelgen.genscript.faults import FAULT
 from kernelgen.genscript.output import BANNER_START, Files, included_headers
@@ -18,6 +19,7 @@ from kernelgen.genscript.rules.spell_triton import TritonSpeller
 from kernelgen.genscript.variant import Operator, Variant
 
 TEMPLATES = Path(__file__).parent.parent / "templates"
+_BACKENDS = "kernelgen.genscript.backends"
 
 
 @cache
@@ -30,7 +32,7 @@ def _environment(folder: Path) -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.globals.update(spelling=spell, TritonSpeller=TritonSpeller)
-    environment.globals.update(fault=FAULT, REPORT_WORDS=REPORT_WORDS)
+    environment.globals.update(fault=FAULT, REPORT_WORDS=REPORT_WORDS, TYPE_CODES=TYPE_CODES)
     environment.filters["member"] = spell.member
     environment.filters["repr"] = repr
     return environment
@@ -76,7 +78,7 @@ def _add_headers(files: Files, source: str, backend: Backend) -> None:
             text = (TEMPLATES / header).read_text(encoding="utf-8")
             files[path] = f"// {BANNER_START} templates/{header}, unchanged.\n{text}"
         else:
-            origin = f"kernelgen.genscript.backends.{backend.name.upper()}"
+            origin = f"{_BACKENDS}.{backend.name.upper()}"
             files[path] = render_template(f"{header}.j2", origin, backend=backend)
         _add_headers(files, files[path], backend)
 
@@ -107,36 +109,36 @@ def render_launcher(variant: Variant, backend: Backend, target: LaunchTarget) ->
     }
 
 
-def render_package(
-    backends: Iterable[Backend],
-    operators: Mapping[Operator, Sequence[Variant]],
-    launch_target: LaunchTarget | None = None,
-    kept: Mapping[str, Iterable[str]] | None = None,
-) -> Files:
-    """An importable package: `<backend>.<operator>.<variant>`.
+def render_header(variant: Variant, backend: Backend) -> Files:
+    """What a C or C++ program includes, if the variant is compiled into a library."""
+    if not variant.is_compiled(backend):
+        return {}
+    header = Header(variant, backend)
+    text = render_template("c/header.h.j2", variant.origin, header=header, backend=backend)
+    return {f"{variant.folder(backend)}/{variant.name}.h": text}
 
-    `kept` names, by `<backend>/<operator>`, the variants of an earlier rendering that stay listed.
-    """
-    records = "kernelgen.genscript.backends"
-    files = {"__init__.py": render_template("python/package.py.j2", records, doc="Every backend.")}
-    for backend in backends:
-        files[f"{backend.name}/__init__.py"] = render_template(
-            "python/package.py.j2", records, doc=f"The {backend.name} backend."
+
+def render_root() -> Files:
+    """What makes a folder a Python package, and part of a CMake project."""
+    return {
+        "__init__.py": render_template("python/package.py.j2", _BACKENDS, doc="Every backend."),
+        "kernelgen.cmake": render_template("build/kernelgen.cmake.j2", __name__),
+    }
+
+
+def render_indexes(backend: Backend, variants: Mapping[Operator, Iterable[str]]) -> Files:
+    """What lets these variants be imported as `<backend>.<operator>.<variant>`."""
+    files = {
+        f"{backend.name}/__init__.py": render_template(
+            "python/package.py.j2", _BACKENDS, doc=f"The {backend.name} backend."
         )
-        for operator, variants in operators.items():
-            if backend not in operator.backends:
-                continue
-            folder = f"{backend.name}/{operator.name}"
-            names = {*(variant.name for variant in variants), *(kept or {}).get(folder, ())}
-            files[f"{folder}/__init__.py"] = render_template(
-                "python/operator.py.j2",
-                f"kernelgen.genscript.operators.{operator.name}",
-                backend=backend,
-                operator=operator,
-                names=sorted(names),
-            )
-            for variant in variants:
-                render_variant(variant, backend, files)
-                if launch_target and backend.has_launchers:
-                    files |= render_launcher(variant, backend, launch_target)
+    }
+    for operator, names in variants.items():
+        files[f"{backend.name}/{operator.name}/__init__.py"] = render_template(
+            "python/operator.py.j2",
+            f"kernelgen.genscript.operators.{operator.name}",
+            backend=backend,
+            operator=operator,
+            names=sorted(names),
+        )
     return files

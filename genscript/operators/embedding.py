@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import ClassVar
 
 from kernelgen.genscript import spec
-from kernelgen.genscript.arguments import Access, Argument, Entry, Record, Scalar, Tensor
+from kernelgen.genscript.arguments import Access, Argument, Column, Entry, Record, Scalar, Tensor
 from kernelgen.genscript.ascend.pipeline import REPORT_WORDS, Kernel, Pipeline
 from kernelgen.genscript.dtypes import BOOL, FP32, FP64, INDICES, INT32, INT64, DType
 from kernelgen.genscript.faults import FAULT_ARGUMENT, FaultCodes
-from kernelgen.genscript.rules.model import Optimizer, State, identifier
+from kernelgen.genscript.rules.model import Optimizer, Setting, State, identifier
 from kernelgen.genscript.rules.schedule import Program, compile_program, kernels_of
 from kernelgen.genscript.rules.spell_triton import TritonSpeller
 from kernelgen.genscript.variant import Operator, Selection, Variant, is_in_generator
@@ -60,13 +60,30 @@ SEGMENT = Record(
         *("table", "first_weight", "rows", "width", "first_key", "padding_id"),
         *("first_bag", "bag_count", "first_output", "output_stride"),
     ),
+    {
+        "table": "its table's index",
+        "first_weight": "where that table starts in `weights`",
+        "first_key": "the sum of rows + 1 over the tables before it; only training reads it",
+        "padding_id": "an id that is left out, or INT64_MIN",
+        "first_bag": "usually the feature's number",
+        "bag_count": "usually 1",
+        "first_output": "where its first bag goes in the flattened output",
+        "output_stride": "from one of its bags to the next there",
+    },
 )
 NO_PADDING = -(2**63)
+OFFSETS_DOC = "where each bag starts, feature by feature, and then `id_count`"
 
 TABLE = Record(
     "Table",
     "A table that is being trained. Tables are listed in the order of their keys.",
     ("index", "first_weight", "rows", "width", "first_key", "first_row"),
+    {
+        "index": "among all the module's tables",
+        "first_weight": "where it starts in `weights`, and in a state for each element",
+        "first_key": "the sum of rows + 1 over the tables before it",
+        "first_row": "where it starts in a state for each row",
+    },
 )
 
 
@@ -96,7 +113,7 @@ class Lookup(Variant):
             Tensor("weights", self.weights, ("weight_count",)),
             Tensor.of(SEGMENT, "segments", "segment_count"),
             Tensor("indices", INDICES, ("id_count",)),
-            Tensor("offsets", INDICES, ("offset_count",)),
+            Tensor("offsets", INDICES, ("offset_count",), doc=OFFSETS_DOC),
             Tensor("sample_weights", FP32, ("id_count",), optional=True),
             Tensor("output", self.output, outputs, Access.MUTATE, flat=True),
             Tensor("entries", INT64, ("id_count",), Access.MUTATE, optional=True),
@@ -104,7 +121,7 @@ class Lookup(Variant):
             Tensor("winners", INT32, outputs, Access.MUTATE, optional=True, flat=True),
             FAULT_ARGUMENT,
             Scalar("call", doc="names this call in a fault"),
-            Scalar("batch"),
+            Scalar("batch", doc="the bags of each feature"),
             Scalar("most_bags", doc="the most bags in any segment"),
             Scalar("widest", doc="the largest width of any segment"),
             Scalar("alignment", doc="a power of two that divides every width and output position"),
@@ -291,7 +308,10 @@ class RuleKernel(Variant):
     def settings_argument(self, access: Access) -> Tensor:
         shape = ("module_tables", len(self.optimizer.settings))
         doc = "the optimizer's numbers, by a table's index"
-        return Tensor("settings", FP64, shape, access, doc=doc)
+        columns = tuple(
+            Column(each.name, each.default, _setting_doc(each)) for each in self.optimizer.settings
+        )
+        return Tensor("settings", FP64, shape, access, doc=doc, columns=columns)
 
 
 @dataclass(frozen=True)
@@ -401,6 +421,14 @@ class Sweep(RuleKernel):
 
 def state_argument(state: State) -> str:
     return f"{identifier(state.name)}_state"
+
+
+def _setting_doc(setting: Setting) -> str:
+    if setting.is_state:
+        return "a state, which starts at 0"
+    if not setting.is_on:
+        return "not read by this variant"
+    return "has no default" if setting.default is None else f"by default {setting.default}"
 
 
 def _run_arguments(gradient: DType, max_pooled: bool) -> Iterator[Tensor]:

@@ -19,6 +19,12 @@ SEGMENT = Record(
     "Segment",
     "The bags of one feature. `first_weight` is in bytes, and `rows` counts pruned rows too.",
     (*embedding.SEGMENT.fields, "row_bytes", "stored_rows", "first_remapping"),
+    {
+        **embedding.SEGMENT.notes,
+        "row_bytes": "from one row to the next",
+        "stored_rows": "those that are not pruned",
+        "first_remapping": f"where its table starts in `remappings`, or {NO_REMAPPING}",
+    },
 )
 
 KEYS = Record(
@@ -68,12 +74,12 @@ class QuantizedLookup(Variant):
             Tensor("remappings", INT32, ("remapping_count",), optional=True, doc="-1 is pruned"),
             *([Tensor.of(KEYS, "keys", "table_count")] if self.keyed else []),
             Tensor("indices", INDICES, ("id_count",)),
-            Tensor("offsets", INDICES, ("offset_count",)),
+            Tensor("offsets", INDICES, ("offset_count",), doc=embedding.OFFSETS_DOC),
             Tensor("sample_weights", FP32, ("id_count",), optional=True),
             Tensor("output", self.output, ("output_rows", "output_columns"), Access.MUTATE),
             FAULT_ARGUMENT,
             Scalar("call", doc="names this call in a fault"),
-            Scalar("batch"),
+            Scalar("batch", doc="the bags of each feature"),
             Scalar("widest", doc="the largest width of any segment"),
             Scalar("alignment", doc="a power of two that divides every width and output position"),
             Scalar("row_alignment", doc="a power of two that divides every row's position"),

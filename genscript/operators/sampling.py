@@ -66,7 +66,7 @@ def _setting(name: str, dtypes: tuple[DType, ...], length: str, doc: str) -> tup
     """A number that comes as a tensor, or else as `shared_<name>`."""
     return (
         Tensor(name, dtypes, (length,), optional=True, doc=doc),
-        Scalar(f"shared_{name}", dtypes[-1]),
+        Scalar(f"shared_{name}", dtypes[-1], doc=f"for all, if `{name}` is null"),
     )
 
 

@@ -153,7 +153,7 @@ def main() -> None:
 @_request_options
 @click.option("--check", is_flag=True, help="Write nothing; exit 1 if the folder is stale.")
 def render(out: Path, check: bool, **request: Any) -> None:
-    """Write kernel sources and Python bindings."""
+    """Write kernel sources, C headers, a CMake file and Python bindings."""
     if not check:
         package.render(Request(**request), out, click.echo)
     elif stale := package.find_stale(Request(**request), out):

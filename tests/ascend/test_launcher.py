@@ -157,7 +157,7 @@ def test_render_adds_launchers_and_check_knows_their_mode(tmp_path):
     mixed = ("--arch", " ascend950pr_9579", "--launch-mode", "MIXED")
     result = run(*request, *mixed)
     assert "launchers for Ascend950PR_9579 in mixed mode" in result.output
-    assert {path.name for path in tmp_path.iterdir()} == {"__init__.py", "ascend"}
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["ascend"]
     for name in (Lookup(FP16).name, "update_sgd_fp16"):
         assert "workspace_addr" in (tmp_path / f"ascend/embedding/{name}_launcher.cpp").read_text()
     assert run(*request, *mixed, "--check").exit_code == 0

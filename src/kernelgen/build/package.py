@@ -1,10 +1,14 @@
 """The build step: render a package, compile its common variants, then load and verify each."""
 
+import fcntl
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kernelgen.build.ascend import compile_ahead
 from kernelgen.build.compile import Progress, compile_units, write_whole
+from kernelgen.build.plan import make_plan
 from kernelgen.build.request import Request
 from kernelgen.build.stamps import generator_digest, write_stamp
 from kernelgen.build.toolchains import TOOLCHAINS
@@ -12,49 +16,37 @@ from kernelgen.build.unit import Unit
 from kernelgen.build.verify import open_library
 from kernelgen.genscript.backends import BACKENDS, Backend
 from kernelgen.genscript.errors import UnsupportedToolchain
+from kernelgen.genscript.manifest import Manifest
 from kernelgen.genscript.operators import find_operator
-from kernelgen.genscript.output import (
-    Files,
-    leftover_files,
-    rendered_from,
-    stale_files,
-    write_files,
-)
-from kernelgen.genscript.render import render_package
+from kernelgen.genscript.output import stale_files, write_files
 from kernelgen.genscript.variant import Variant
 
-
-def _rendered(request: Request, folder: Path) -> tuple[Files, list[str]]:
-    """The files, and those in `folder` that they supersede. Naming variants supersedes none."""
-    backends, variants = request.chosen_backends(), request.variants()
-    homes = [f"{backend.name}/{operator.name}" for backend in backends for operator in variants]
-    if not request.names_variants:
-        files = render_package(backends, variants, request.launch_target())
-        return files, leftover_files(files, folder, homes)
-    kept = {
-        home: [path.stem for path in rendered_from("python/binding.py.j2", folder / home)]
-        for home in homes
-    }
-    return render_package(backends, variants, request.launch_target(), kept), []
+_OUTDATED = "is out of date. Render it again with its --spec, or delete it"
 
 
 def find_stale(request: Request, folder: Path) -> list[str]:
-    files, leftovers = _rendered(request, folder)
-    return stale_files(files, folder) + leftovers
+    plan = make_plan(request, folder)
+    outdated = [f"{name} {_OUTDATED}" for name in plan.outdated]
+    return stale_files(plan.files, folder) + plan.leftovers + outdated
 
 
 def render(request: Request, folder: Path, progress: Progress) -> None:
-    files, leftovers = _rendered(request, folder)
-    written = write_files(files, folder)
-    for name in leftovers:
-        (folder / name).unlink()
-    progress(f"rendered {len(files)} files in {folder} ({len(written)} changed)")
+    seen, plan = Manifest.read(folder), make_plan(request, folder)
+    with _taking_turns(folder):
+        if Manifest.read(folder) != seen:
+            plan = make_plan(request, folder)
+        written = write_files(plan.files, folder)
+        for name in plan.leftovers:
+            (folder / name).unlink(missing_ok=True)
+    progress(f"rendered {len(plan.files)} files in {folder} ({len(written)} changed)")
+    for name in plan.outdated:
+        progress(f"{name} {_OUTDATED}")
     for operator in map(find_operator, request.operators):
         for backend in request.named_backends():
             if backend not in operator.backends:
                 progress(f"{operator.name} has no kernels for the {backend.name} backend")
     if target := request.launch_target():
-        launchers = sum(name.endswith("_launcher.cpp") for name in files)
+        launchers = sum(name.endswith("_launcher.cpp") for name in plan.files)
         progress(f"{launchers} of them are launchers for {target.chip} in {target.mode.name} mode")
 
 
@@ -90,6 +82,19 @@ def build(request: Request, folder: Path, progress: Progress, warn: Progress | N
         for backend, variant in wanted:
             if backend.has_launchers:
                 compile_ahead(variant, _source(folder, backend, variant), launch_target, progress)
+
+
+@contextmanager
+def _taking_turns(folder: Path) -> Iterator[None]:
+    """So that renderings which run side by side, as under `make -j`, are all in the manifest."""
+    folder.mkdir(parents=True, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some file systems have no locks
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
 
 
 def _nothing_compiled(request: Request, has_toolchain: bool) -> str:

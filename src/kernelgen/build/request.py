@@ -38,8 +38,9 @@ class Request:
     def names_variants(self) -> bool:
         return bool(self.spec_files or self.optimizers or self.weights_dtypes or self.selectors)
 
-    def _archs_of(self, backend: Backend) -> list[str]:
-        return [arch for arch in self.archs if _backend_of(arch) is backend]
+    def named_targets(self, backend: Backend) -> list[Target]:
+        archs = (folded(arch) for arch in self.archs if _backend_of(arch) is backend)
+        return list(dict.fromkeys(map(backend.target_for, archs)))
 
     def chosen_backends(self) -> list[Backend]:
         return self.named_backends() or list(BACKENDS.values())
@@ -79,8 +80,7 @@ class Request:
     def targets(self, backend: Backend, warn: Callable[[str], None]) -> list[Target]:
         """It is an error if a named one cannot be compiled for, or a required backend has none."""
         toolchain = TOOLCHAINS[backend.name]
-        named = dict.fromkeys(backend.target_for(folded(arch)) for arch in self._archs_of(backend))
-        if named:
+        if named := self.named_targets(backend):
             return [toolchain.best_target([target]) for target in named]
         try:
             return toolchain.install_targets(warn)
