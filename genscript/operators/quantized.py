@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kernelgen.genscript.arguments import Access, Argument, Entry, Record, Scalar, Tensor
+from kernelgen.genscript.ascend.pipeline import REPORT_WORDS, Kernel, Pipeline
 from kernelgen.genscript.dtypes import BOOL, FP32, INDICES, INT32, UINT8, DType
 from kernelgen.genscript.faults import FAULT_ARGUMENT
 from kernelgen.genscript.operators import embedding
@@ -90,6 +91,12 @@ class QuantizedLookup(Variant):
         varying = ("indices", "offsets", "sample_weights", "output", "batch")
         fixed = tuple(each.name for each in arguments if each.name not in varying)
         return (Entry("lookup", "Decode each bag's rows into `output`.", arguments, fixed=fixed),)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        kernels = [Kernel("pool_bags"), Kernel("publish_faults", on_every_core=False)]
+        # Its tile is small, since unpacking needs several times the room of the values.
+        return Pipeline(self.entries[0], kernels, f"cores * {REPORT_WORDS}", tile_size=1024)
 
 
 def variants(selection: Selection) -> Iterator[Variant]:

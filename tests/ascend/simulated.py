@@ -24,7 +24,7 @@ entry's arguments and named sizes by keyword, outputs included:
             scale_rows[grid(x.device, rows)](x, y, reports, call, rows, TILE=1024)
 
 `report` and `reporting` are there if the variant has `fault_codes`. A variant with a `pipeline`, as
-the embedding's have, gets its signatures and host function written for it, and a C++ launcher.
+the lookups have, gets its signatures and host function written for it, and a C++ launcher.
 
 A kernel with `tl.dot` takes `grid(..., cube=True)`. The chips have no fp64, and a 910B no unsigned
 types wider than a byte. The interpreter takes tens of microseconds an operation, whatever the
