@@ -195,7 +195,7 @@ class Entry:
     @property
     def parameters(self) -> list[Argument]:
         """What a caller passes."""
-        return [each for each in self.arguments if each not in self.outputs]
+        return [each for each in self.arguments if isinstance(each, Scalar) or not each.is_output]
 
     @property
     def fixed_parameters(self) -> list[Argument]:
