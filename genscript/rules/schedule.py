@@ -110,6 +110,15 @@ def describe_mathematics(optimizer: Optimizer) -> list[object]:
     return facts
 
 
+@cache
+def leaves_of(optimizer: Optimizer) -> frozenset[str]:
+    """The names of the fields that the methods read, and "step" if they read that."""
+    programs = (compile_program(optimizer, kernel) for kernel in kernels_of(optimizer))
+    roots = [root for each in programs for m in each.methods.values() for root in _roots(m)]
+    leaves = (value for value in _in_order(roots) if not value.operands)
+    return frozenset(v.payload if isinstance(v.payload, str) else v.op for v in leaves)
+
+
 def _mistake(optimizer: Optimizer, method: str, problem: str) -> SpecError:
     code = getattr(optimizer.rule, method).__code__
     place = f"{code.co_filename}:{code.co_firstlineno}"

@@ -7,6 +7,24 @@ from kernelgen.fbgemm import ComputeDevice, EmbeddingLocation
 from tests.quantized.oracle import sample
 
 SHAPES = [(9, 4), (30, 12)]
+# The next update of each depends on more than its rows: on the step, the seed, a sweep or a count.
+RESUMED_OPTIONS = {
+    "adam": {"optimizer": fbgemm.OptimType.ADAM},
+    "fp16": {"weights_precision": fbgemm.SparseType.FP16},
+    "average": {
+        "optimizer": fbgemm.OptimType.EMAINPLACE_ROWWISE_ADAGRAD,
+        "emainplace_mode": fbgemm.EmainplaceModeDefinition(step_ema=3),
+    },
+    "counter": {
+        "optimizer": fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD,
+        "weight_decay_mode": fbgemm.WeightDecayMode.COUNTER,
+        "counter_based_regularization": fbgemm.CounterBasedRegularizationDefinition(
+            counter_halflife=7,
+            learning_rate_mode=fbgemm.LearningRateMode.TAIL_ID_LR_DECREASE,
+            max_counter_update_freq=4,
+        ),
+    },
+}
 
 
 def split(device="cpu", locations=("DEVICE", "DEVICE"), shapes=SHAPES, **options):

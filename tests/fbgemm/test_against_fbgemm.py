@@ -112,7 +112,8 @@ def test_training_and_checkpoints(hardware, kind, seed):
     resumed, handed_back = twins(SPLIT, options)
     resumed.load_state_dict(theirs.state_dict())
     missing, unexpected = handed_back.load_state_dict(ours.state_dict(), strict=False)
-    assert not unexpected and all(key.startswith("res_") for key in missing)  # buffers of 1.6.0
+    assert set(unexpected) <= {"iter", "last_sweep", "largest_counter"}  # FBGEMM loses these
+    assert all(key.startswith("res_") for key in missing)  # buffers of 1.6.0
     assert_close(handed_back.split_embedding_weights(), theirs.split_embedding_weights())
     assert_close(handed_back.split_optimizer_states(), theirs.split_optimizer_states())
     resumed.set_learning_rate(theirs.get_learning_rate())

@@ -385,7 +385,7 @@ def leaves_torchrec_as_it_is():
     model, sharder = Model("SUM"), ours.EmbeddingBagCollectionSharder()
     plan = plan_for(model, ["table"] * 3, sharder, 1)
     theirs = DistributedModelParallel(copy.deepcopy(model), None, CPU, plan)
-    assert not any(hasattr(module, "bags") for module in ours.local_modules(theirs))
+    assert ours.local_modules(theirs) == []
     plan.plan["tables"]["b"].compute_kernel = "key_value"
     with pytest.raises(NotImplementedError, match="'b' has the kernel 'key_value'"):
         DistributedModelParallel(model, None, CPU, plan, [sharder])

@@ -6,7 +6,7 @@ from tests.processes import ROOT, run_python
 from tests.torchrec.ranks import run
 
 pytest.importorskip("torchrec")
-from tests.torchrec import scenarios
+from tests.torchrec import resume_scenarios, scenarios
 
 
 @pytest.mark.parametrize("sharding", ["table", "row", "column"])
@@ -40,6 +40,10 @@ def test_a_rank_with_no_ids(tmp_path, pooling):
 )
 def test_on_two_ranks_it(tmp_path, scenario):
     run(scenario, 2, tmp_path)
+
+
+def test_a_resumed_run_has_the_same_bits(tmp_path):
+    run(resume_scenarios.resumes, 2, tmp_path, tmp_path)
 
 
 def test_two_ranks_save_and_one_loads(tmp_path):

@@ -1,4 +1,7 @@
-"""FBGEMM's option classes, with its defaults. Its own instances have the same fields, and serve."""
+"""FBGEMM's option classes, with its defaults. Its own instances have the same fields, and serve.
+
+Ours can all be hashed, since TorchRec groups tables by their `fused_params`.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,13 +9,13 @@ from typing import NamedTuple
 from kernelgen.fbgemm.enums import CounterWeightDecayMode, GradSumDecay, LearningRateMode, StepMode
 
 
-@dataclass
+@dataclass(unsafe_hash=True)
 class TailIdThreshold:
     val: float = 0
     is_ratio: bool = False
 
 
-@dataclass
+@dataclass(unsafe_hash=True)
 class CounterBasedRegularizationDefinition:
     counter_weight_decay_mode: CounterWeightDecayMode = CounterWeightDecayMode.NONE
     counter_halflife: int = -1
@@ -24,7 +27,7 @@ class CounterBasedRegularizationDefinition:
     max_counter_update_freq: int = 1000
 
 
-@dataclass
+@dataclass(unsafe_hash=True)
 class CowClipDefinition:
     counter_weight_decay_mode: CounterWeightDecayMode = CounterWeightDecayMode.NONE
     counter_halflife: int = -1

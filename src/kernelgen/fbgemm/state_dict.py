@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernelgen.fbgemm import flat_buffers
 from kernelgen.fbgemm.bags import FlatBags
-from kernelgen.fbgemm.views import Views
+from kernelgen.fbgemm.views import Views, latest_step
 from kernelgen.runtime.interrupts import finishing
 from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_shapes
 from kernelgen.torch_compat.storage import with_own_storage
@@ -37,7 +37,10 @@ def feature_layout(shapes: Sequence[Sequence[int]], features: Sequence[int]) -> 
 
 
 def entries(views: Views, skipped_ids: Tensor, step: Tensor | None) -> dict[str, Tensor]:
-    """What FBGEMM saves, less the buffers of its cache. No two entries share a storage."""
+    """What FBGEMM saves, less the buffers of its cache, and what else the next update depends on.
+
+    No two entries share a storage.
+    """
     rows = [views.specs[index][0] for index in views.features]
     saved = feature_layout(views.specs, views.features) | {
         "rows_per_table": torch.tensor(rows, device="cpu"),
@@ -52,8 +55,8 @@ def entries(views: Views, skipped_ids: Tensor, step: Tensor | None) -> dict[str,
         saved["iter"] = step
     saved |= {name: values.clone() for name, values in views.table_states().items()}
     if views.has_counters:
-        largest = saved.pop("largest_counter", torch.zeros(1))
-        saved["max_counter"] = largest.amax(dim=0, keepdim=True).float() + 1
+        saved["max_counter"] = _max_counter(saved.pop("largest_counter", torch.zeros(1)))
+    saved |= {key: values.clone() for key, values in views.progress().items()}
     saved = {key: with_own_storage(values) for key, values in saved.items()}
     if isinstance(views.bags, FlatBags):
         saved["weights_dev"] = views.bags.weights.detach()
@@ -83,12 +86,16 @@ def checked_load(views: Views, saved: Mapping[str, Tensor]) -> Callable[[], None
         if all(f"{name}_{part}" in saved for part in flat_buffers.Flat._fields)
     }
     copies = [pair for name in sources for pair in zip(targets[name], sources[name], strict=True)]
+    # A partial load in place leaves an entry that the checkpoint lacks as it was, usually at 0.
     if "max_counter" in saved:
-        saved = {**saved, "largest_counter": saved["max_counter"].double() - 1}
-    copies += [(own, saved[name]) for name, own in views.table_states().items() if name in saved]
-    # FBGEMM does not always save the count that `prev_iter` depends on.
-    counts = [saved["iter"]] if "iter" in saved else sources.get("prev_iter", [])
-    step = max((int(each.max()) for each in counts if len(each)), default=None)
+        exact = saved.get("largest_counter")
+        if exact is None or float(_max_counter(exact)) != float(saved["max_counter"]):
+            saved = {**saved, "largest_counter": saved["max_counter"].double() - 1}
+    own = views.table_states() | views.progress()
+    copies += [(view, saved[name]) for name, view in own.items() if name in saved]
+    step = int(saved["iter"]) if "iter" in saved else None
+    if not step and "prev_iter" in sources:
+        step = latest_step(sources["prev_iter"])
     cached = flat_buffers.cached_rows(saved, targets["weights"], views.features)
 
     def load() -> None:
@@ -97,7 +104,12 @@ def checked_load(views: Views, saved: Mapping[str, Tensor]) -> Callable[[], None
         for table, rows, values in cached:
             table[rows] = values
         if step is not None and views.fused is not None:
-            views.fused.updater.state.clock[0] = step
-            views.fused.updater.state.swept.zero_()
+            views.fused.step_count = step
+            if "last_sweep" not in saved:
+                views.fused.updater.state.swept.zero_()
 
     return lambda: finishing(load)
+
+
+def _max_counter(largest_counters: Tensor) -> Tensor:
+    return largest_counters.amax(dim=0, keepdim=True).float() + 1

@@ -30,7 +30,7 @@ from kernelgen.fbgemm.optimizers import (
 )
 from kernelgen.fbgemm.placement import tables_from
 from kernelgen.fbgemm.state_dict import OPTIONAL_KEYS, check_entries, checked_load, entries
-from kernelgen.fbgemm.views import STATE_ORDER, DoesNotHavePrefix, Views
+from kernelgen.fbgemm.views import PROGRESS_KEYS, STATE_ORDER, DoesNotHavePrefix, Views
 from kernelgen.genscript.optimizers import Adam, CounterDecay
 from kernelgen.optim import FusedOptimizer
 from kernelgen.runtime.interrupts import uninterrupted
@@ -51,6 +51,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
 
     fused: FusedOptimizer | None  # None under OptimType.NONE
     _tables = staticmethod(tables_from)  # a subclass may bring tables of another kind
+    _rounding_seed = staticmethod(torch.initial_seed)  # FBGEMM draws nothing when it is built
 
     def __init__(
         self,
@@ -181,7 +182,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
                 name: float_type("optimizer_state_dtypes", each) for name, each in dtypes
             }
             settings |= fields
-            settings.setdefault("seed", torch.initial_seed())  # FBGEMM draws nothing here
+            settings.setdefault("seed", self._rounding_seed())
             self.fused = kind(
                 self.bags, in_backward=True, stochastic_rounding=stochastic_rounding, **settings
             )
@@ -189,7 +190,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
             is_own = isinstance(optimizer, type)
             self._saves_iter = is_own or kind.declared.rule not in SPECS_SAVED_WITHOUT_STEP
         self.scaler = scaler
-        self._shares_counter = len(self._views.table_states().get("largest_counter", ())) > 1
+        self._shares_counter = len(self.views.table_states().get("largest_counter", ())) > 1
         self.dims = [table.dim for table in tables]
         self.total_D, self.max_D = sum(self.dims[index] for index in features), max(self.dims)
         self._uncounted_lookups = torch.zeros(len(tables), 2, dtype=torch.int64, device="cpu")
@@ -216,7 +217,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         if self._max_gradient is not None and weights is not None and weights.requires_grad:
             clip_gradient(output, self._max_gradient, self.scaler)
         if self._shares_counter:  # FBGEMM has one for all the tables, and the spec one for each
-            largest = self._views.table_states()["largest_counter"]
+            largest = self.views.table_states()["largest_counter"]
             largest.copy_(largest.max())
         if self._is_to_warn and output.is_cpu and not is_compiling():
             self._warn_of_skipped_ids()
@@ -235,20 +236,20 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
 
     def split_embedding_weights(self) -> list[Tensor]:
         """A writable [rows, dim] view of each table."""
-        return self._views.weights()
+        return self.views.weights()
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
         """For each table, views of those it has of momentum1, momentum2, prev_iter, row_counter."""
         self._require_optimizer()
-        return [list(views) for views in zip(*self._views.row_states().values(), strict=True)]
+        return [list(views) for views in zip(*self.views.row_states().values(), strict=True)]
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
         """For each table, its states under the names that FBGEMM gives them here."""
-        rule, states = self._require_optimizer().rule, self._views.row_states()
+        rule, states = self._require_optimizer().rule, self.views.row_states()
         names = {"momentum1": "sum", "momentum2": "sparse_ema"}
         if isinstance(self.optimizer, type):
             names = {}
-            states |= {name: list(own[:, None]) for name, own in self._views.table_states().items()}
+            states |= {name: list(own[:, None]) for name, own in self.views.table_states().items()}
         elif issubclass(rule.rule, Adam):
             names = {"momentum1": "exp_avg", "momentum2": "exp_avg_sq"}
         is_adagradw = any(each.value is CounterDecay.ADAGRADW for each in rule.switches)
@@ -260,10 +261,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         ]
 
     def get_states(self, prefix: str) -> flat_buffers.Flat:
-        return self._views.flat(prefix)
+        return self.views.flat(prefix)
 
     def get_all_states(self) -> list[flat_buffers.Flat]:
-        return [self.get_states(name) for name in ("weights", *self._views.row_states())]
+        return [self.get_states(name) for name in ("weights", *self.views.row_states())]
 
     def get_optimizer_buffer(self, state: str) -> Tensor:
         self._require_optimizer()
@@ -360,15 +361,15 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
 
     def get_table_wise_cache_miss(self) -> Tensor:
         """For each feature, the misses of its table."""
-        return self._views.cache_counts()[self.feature_table_map, 1]
+        return self.views.cache_counts()[self.feature_table_map, 1]
 
     def get_uvm_cache_stats(self, use_local_cache: bool = False) -> Tensor:
         """Requested ids and misses, at their `UVMCacheStatsIndex`. The other places hold 0."""
-        requested, misses = (self._views.cache_counts() - self._uncounted_lookups).sum(0).tolist()
+        requested, misses = (self.views.cache_counts() - self._uncounted_lookups).sum(0).tolist()
         return torch.tensor([0, requested, 0, misses, 0, 0])
 
     def reset_uvm_cache_stats(self) -> None:
-        self._uncounted_lookups = self._views.cache_counts()
+        self._uncounted_lookups = self.views.cache_counts()
 
     def print_uvm_cache_stats(self, use_local_cache: bool = False) -> None:
         _, requested, _, misses, _, _ = self.get_uvm_cache_stats().tolist()
@@ -387,8 +388,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
     ) -> Any:
         """torch would load the keys that are there before it complained of the others."""
         if strict and isinstance(state_dict, Mapping) and not has_load_hooks(self):
+            optional = self._optional_keys
             own, saved = (
-                [k for k in d if k not in OPTIONAL_KEYS] for d in (self.state_dict(), state_dict)
+                [k for k in d if k not in optional] for d in (self.state_dict(), state_dict)
             )
             refuse_checkpoint(wrong_names(own, saved), RuntimeError)
         return super().load_state_dict(state_dict, strict, assign)
@@ -401,17 +403,17 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
 
     @uninterrupted
     def load_tensors(self, loading: Loading) -> None:
-        prefix, own = loading.prefix, self._entries()
-        keys = [key for key in own.keys() | OPTIONAL_KEYS if prefix + key in loading.saved]
+        prefix, own, optional = loading.prefix, self._entries(), self._optional_keys
+        keys = [key for key in own.keys() | optional if prefix + key in loading.saved]
         saved = {key: loading.saved.pop(prefix + key) for key in keys}
-        loading.missing += sorted(prefix + key for key in own.keys() - OPTIONAL_KEYS - set(keys))
+        loading.missing += sorted(prefix + key for key in own.keys() - optional - set(keys))
         self.bags.check()
         check_entries(own, saved)
         with self.bags.engine.lock:
             if loading.assigns and self.current_device.type == "meta":
-                checked_load(self._views, saved)  # so that a refusal leaves it on that device
+                checked_load(self.views, saved)  # so that a refusal leaves it on that device
                 self.to_empty(device=saved["weights_dev"].device)
-            checked_load(self._views, saved)()
+            checked_load(self.views, saved)()
         loading.load_rest()
         # torch goes on to load `self.bags`. Given its own parameters, that copies nothing.
         inner = self.bags.state_dict(prefix=f"{prefix}bags.", keep_vars=True)
@@ -428,12 +430,19 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
             self.bags.engine.allows_stale_rows = self.fused.updater.recorder.only_lookups = True
 
     @property
-    def _views(self) -> Views:
+    def views(self) -> Views:
         return Views(self.bags, self.fused, self.embedding_specs, self.feature_table_map)
+
+    @property
+    def _optional_keys(self) -> set[str]:
+        """FBGEMM saves none of the progress, but for the step of some optimizers."""
+        return OPTIONAL_KEYS | set(PROGRESS_KEYS.values()) - (
+            {"iter"} if self._saves_iter else set()
+        )
 
     def _entries(self) -> dict[str, Tensor]:
         step = self.iter if self._saves_iter else None
-        return entries(self._views, self.bounds_check_warning, step)
+        return entries(self.views, self.bounds_check_warning, step)
 
     def _require_optimizer(self) -> FusedOptimizer:
         if self.fused is None:

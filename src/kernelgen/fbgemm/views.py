@@ -13,11 +13,23 @@ from kernelgen.fbgemm.flat_buffers import Flat, flatten
 from kernelgen.fbgemm.optimizers import COUNTER_SPECS
 from kernelgen.optim import FusedOptimizer
 
+# The keys of what an update may depend on besides the rows' states, by the optimizer's names.
+PROGRESS_KEYS = {
+    "step": "iter",
+    "seed": "rounding_seed",
+    "swept": "last_sweep",
+    "largest_counter": "largest_counter",
+}
 STATE_ORDER = ("momentum1", "momentum2", "prev_iter", "row_counter")
 
 
 class DoesNotHavePrefix(Exception):
     """The optimizer has no state of that name."""
+
+
+def latest_step(counts: Sequence[Tensor]) -> int:
+    """Of `prev_iter`, it stands in for a step count that was not saved."""
+    return max((int(each.max()) for each in counts if len(each)), default=0)
 
 
 @dataclass
@@ -60,6 +72,11 @@ class Views:
             return {}
         numbers, settings = self.fused.updater.state.numbers, enumerate(self.fused.rule.settings)
         return {each.name: numbers[:, column] for column, each in settings if each.is_state}
+
+    def progress(self) -> dict[str, Tensor]:
+        """Those of `PROGRESS_KEYS` that the next update depends on."""
+        needed = {} if self.fused is None else self.fused.updater.state.needed_progress()
+        return {key: needed[name] for name, key in PROGRESS_KEYS.items() if name in needed}
 
     def flat(self, name: str) -> Flat:
         if (tables := self.weights() if name == "weights" else self.row_states().get(name)) is None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.operators.embedding import ReadScale, Sweep, state_argument
 from kernelgen.genscript.rules.model import Optimizer, State
+from kernelgen.genscript.rules.schedule import kernels_of, leaves_of
 from kernelgen.runtime.loader import Kernel, bind, torch_dtype
 from kernelgen.runtime.memory import allocate
 from kernelgen.tables.layout import Group, Layout
@@ -114,6 +115,26 @@ class OptimizerState:
             )
             for swept, row in zip(self.swept.tolist(), self.numbers.tolist(), strict=True)
         ]
+
+    def needed_progress(self) -> dict[str, Tensor]:
+        """Views of the parts of `progress` that an update of these tables depends on.
+
+        "step" and "seed" have one value. "swept" and the table-wide states have one for each table.
+        """
+        read, types = leaves_of(self.rule), {group.dtype for group in self.layout.groups}
+        types |= {self.dtype_of(state, each) for state in self.rule.states for each in types}
+        rounds = self.stochastic_rounding and any(each.itemsize == 2 for each in types)
+        needed = {}
+        if rounds or "step" in read:
+            needed["step"] = self.clock[:1]
+        if rounds:
+            needed["seed"] = self.clock[1:]
+        if "sweep" in kernels_of(self.rule):
+            needed["swept"] = self.swept
+        for column, setting in enumerate(self.rule.settings):
+            if setting.is_state and setting.name in read:
+                needed[setting.name] = self.numbers[:, column]
+        return needed
 
     def resume(self, tables: Mapping[int, Progress]) -> None:
         """The step count and the seed become those of the table that is furthest on."""

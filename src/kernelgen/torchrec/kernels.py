@@ -8,22 +8,10 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as original
 
 from kernelgen import fbgemm
 from kernelgen.fbgemm.flat_buffers import flat_view
+from kernelgen.torchrec.optimizer import ShardOptimizer
 from kernelgen.torchrec.rebind import find, rebound
 
 _Slice = find("composable.table_batched_embedding_slice:TableBatchedEmbeddingSlice")
-
-
-class _FusedOptimizer(find("batched_embedding_kernel:EmbeddingFusedOptimizer")):  # type: ignore[misc]
-    """TorchRec keeps its views of the state, and flushes a cache only for the weights."""
-
-    @property
-    def state(self) -> Any:
-        self._emb_module.flush()
-        return self.__dict__["state"]
-
-    @state.setter
-    def state(self, views: Any) -> None:
-        self.__dict__["state"] = views
 
 
 class FusedTables(
@@ -33,6 +21,11 @@ class FusedTables(
 
     A module that fails them gets no variable batch sizes, and drifts from its replicas.
     """
+
+    @staticmethod
+    def _rounding_seed() -> int:
+        """It is the same on every rank and in every run, so no checkpoint has to hold it."""
+        return 0
 
 
 class DenseTables(
@@ -55,7 +48,7 @@ def _parameters_by_table(kernel: Any) -> Iterator[tuple[str, Any]]:
             )
         parameter = _Slice(flat, 0, len(flat), -1, views[0].shape[1])
         parameter._in_backward_optimizers = [
-            _FusedOptimizer(config, module, kernel._pg, name, parameter, weights, states)
+            ShardOptimizer(config, module, kernel._pg, name, parameter, weights, states)
         ]
         yield name, parameter
 
@@ -67,7 +60,7 @@ def fused_kernel(name: str) -> type:
     constructor = rebound(
         base.__init__,
         SplitTableBatchedEmbeddingBagsCodegen=FusedTables,
-        EmbeddingFusedOptimizer=_FusedOptimizer,
+        EmbeddingFusedOptimizer=ShardOptimizer,
     )
     members = {"__init__": constructor, "named_parameters_by_table": _parameters_by_table}
     return type(name, (base,), members)

@@ -25,12 +25,17 @@ _create_unpooled = rebound(
 
 
 def local_modules(model: nn.Module) -> list[Any]:
-    """The modules that serve this rank's shards. A fused one has `bags` and `fused`."""
+    """Our modules that serve this rank's shards. A fused one has `bags` and `fused`."""
     found = []
     for lookup in getattr(model, "_lookups", ()) if hasattr(model, "input_dist") else ():
-        kernels = getattr(lookup, "module", lookup)._emb_modules
-        found += [kernel.emb_module for kernel in kernels]
+        if isinstance(getattr(lookup, "module", lookup), _Lookup):
+            found += modules_of(lookup)
     return found or [each for child in model.children() for each in local_modules(child)]
+
+
+def modules_of(lookup: Any) -> list[Any]:
+    """A lookup of data-parallel tables comes inside a `DistributedDataParallel`."""
+    return [kernel.emb_module for kernel in getattr(lookup, "module", lookup)._emb_modules]
 
 
 class _Lookup:

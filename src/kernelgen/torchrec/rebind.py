@@ -1,7 +1,7 @@
 """TorchRec names the classes that it builds, and has no way to register others.
 
-So its functions are run with those names bound to our classes. Nothing in TorchRec is changed, and
-its own sharders go on working in the same process.
+So its functions are run with those names bound to our classes. TorchRec's own sharders go on
+working in the same process.
 """
 
 import inspect

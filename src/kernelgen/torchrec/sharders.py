@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, ClassVar
 from weakref import WeakSet
 
@@ -13,7 +14,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 from kernelgen.torchrec import id_ranges
 from kernelgen.torchrec.checkpoints import SavesVirtualTables
 from kernelgen.torchrec.kernels import DenseTables, FusedTables
-from kernelgen.torchrec.lookups import PooledLookup, UnpooledLookup, local_modules
+from kernelgen.torchrec.lookups import PooledLookup, UnpooledLookup, modules_of
 from kernelgen.torchrec.plans import DENSE_KERNELS, VIRTUAL_KERNELS, read_plan
 from kernelgen.torchrec.rebind import UnsupportedTorchRec, find, rebound
 from kernelgen.torchrec.scaling import share_overflows
@@ -178,7 +179,7 @@ class _Sharder:
         ours = {kind.__name__: partial(kind, virtual, self._virtual_tables, configs)}
         shard = rebound(super().shard.__func__, **ours)  # type: ignore[misc]
         sharded = shard(self, module, plan, env, *arguments, **keywords)
-        for each in local_modules(sharded):
+        for each in chain.from_iterable(map(modules_of, sharded._lookups)):
             if isinstance(each, FusedTables):
                 each.scaler = self._scaler
             elif not isinstance(each, DenseTables):
@@ -186,7 +187,9 @@ class _Sharder:
         group = getattr(env, "global_pg", env.process_group)
         if self._scaler is not None and group is not None and group.size() > 1:
             for lookup in sharded._lookups:
-                share_overflows(lookup, self._scaler, group)
+                # A virtual shard saves a count of its own.
+                own = [m.fused for m in modules_of(lookup) if type(m) is FusedTables and m.fused]
+                share_overflows(lookup, own, self._scaler, group)
         return sharded
 
 
