@@ -121,6 +121,44 @@ def test_training_and_checkpoints(hardware, kind, seed):
     assert_same_state(resumed, theirs)
 
 
+@pytest.mark.parametrize("kind", ON_CPU)
+def test_members_that_describe_a_training_module(kind):
+    options = optimizer_options(kind, random.Random(kind)) | {"feature_table_map": [1, 0, 1, 2]}
+    options["embedding_specs"] = placed(real, [(9, 4), (7, 12), (0, 4)], torch.device("cpu"))
+    ours, theirs = twins(SPLIT, options)
+    for name in ("D_offsets", "feature_dims", "hash_size_cumsum", "rows_per_table", "max_counter"):
+        assert_close(getattr(ours, name), getattr(theirs, name))
+    for name in ("total_hash_size", "total_hash_size_bits", "mixed_D", "is_nobag", "iter_cpu"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    assert ours.weight_decay_mode == theirs.weight_decay_mode
+    for module in (ours, theirs):
+        module.update_hyper_parameters({"eps": 0.5})
+    assert ours.optimizer_args._fields == theirs.optimizer_args._fields
+    for name, value in ours.optimizer_args._asdict().items():
+        if ours.fused.defaults.get(name) or type(value) is not float:  # those that have an effect
+            assert value == pytest.approx(getattr(theirs.optimizer_args, name)), name
+
+
+@pytest.mark.parametrize("kinds", [["INT8", "INT8"], ["INT4", "FP16"]])
+def test_members_that_describe_a_quantized_module(kinds):
+    shapes, host = zip((9, 5), (8, 16), kinds, strict=True), real.EmbeddingLocation.HOST
+    specs = [("", rows, dim, real.SparseType[kind], host) for rows, dim, kind in shapes]
+    options = {"embedding_specs": specs, "device": "cpu", "feature_table_map": [1, 0, 1]}
+    ours, theirs = twins(QUANTIZED, options)
+    for module in (ours, theirs):
+        module.fill_random_weights()
+    for name in ("D_offsets", "rows_per_table", "weights_tys", "weights_placements", "weights_dev"):
+        assert_close(getattr(ours, name), getattr(theirs, name))
+    tables = ours.split_embedding_weights(split_scale_shifts=False)
+    for start, index in zip(ours.weights_offsets, ours.feature_table_map, strict=True):
+        rows = tables[index][0].flatten()
+        assert torch.equal(ours.weights_host[start : start + len(rows)], rows)
+    for _, _, dim, kind, _ in specs:
+        sizes = [each.rounded_row_size_in_bytes(dim, kind, 16) for each in (fbgemm, real)]
+        assert sizes[0] == sizes[1]
+    assert fbgemm.FP8QuantizationConfig(4, 7).config == real.FP8QuantizationConfig(4, 7).config
+
+
 @pytest.mark.parametrize("kind", ["EXACT_SGD", "EXACT_ROWWISE_ADAGRAD"])
 def test_variable_batch_sizes(hardware, kind):
     rng, specs = random.Random(0), placed(real, [(9, 4), (20, 12)], hardware)
@@ -225,7 +263,9 @@ def test_quantized_tables(hardware, seed):
 @pytest.mark.parametrize("name", [name for name in fbgemm.__all__ if hasattr(real, name)])
 def test_names_have_the_same_values_and_arguments(name):
     ours, theirs = getattr(fbgemm, name), getattr(real, name)
-    if issubclass(ours, enum.Enum):
+    if inspect.isroutine(ours):
+        assert list(inspect.signature(ours).parameters) == [*inspect.signature(theirs).parameters]
+    elif issubclass(ours, enum.Enum):
         for member in theirs:
             assert (ours(member).name, ours(member).value) == (member.name, member.value)
             assert ours(member) == member

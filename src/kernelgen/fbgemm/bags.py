@@ -1,6 +1,6 @@
 """Modules whose tables lie back to back, because FBGEMM's users see them as one flat tensor."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from kernelgen.embedding.engine import Engine
 from kernelgen.fbgemm.base import PRUNED_ID
 from kernelgen.runtime.memory import allocate
 from kernelgen.tables.forward import check_tensors
-from kernelgen.tables.layout import Layout, StoredTable
+from kernelgen.tables.layout import EmptyTable, Layout, StoredTable
 from kernelgen.tables.options import AnyTable, checked_features
 from kernelgen.tables.storage import Storage
 from kernelgen.tables.store import TableStore
@@ -34,10 +34,21 @@ class PackedBags(EmbeddingBags):
                 weights.zero_()
 
 
+def _stored(table: Table, is_empty: bool) -> StoredTable:
+    if is_empty:
+        return EmptyTable(str(table.name), 0, table.dim, table.dtype, table.padding_id)
+    return StoredTable.of(table)
+
+
 class FlatStore(TableStore):
     """Its holder has all the tables in one parameter, `weights`, which kernels read in place."""
 
     _address: int
+    empty: Collection[int]  # the tables that have no rows, whatever their descriptions say
+
+    def _stored(self, index: int, table: AnyTable) -> StoredTable:
+        assert isinstance(table, Table)
+        return _stored(table, index in self.empty)
 
     def parameters(self) -> list[nn.Parameter]:
         return [parameters_of(self.holder)["weights"]]
@@ -75,8 +86,11 @@ class FlatStore(TableStore):
 class FlatBags(nn.Module):
     """Like `EmbeddingBags`, with every table in `weights`, which starts at 0.
 
-    That is flat and gets a dense gradient, or if `sparse` has a row for each row.
+    That is flat and gets a dense gradient, or if `sparse` has a row for each row. The tables
+    whose indices are in `empty` have no rows.
     """
+
+    _empty: Collection[int] = ()
 
     def __init__(
         self,
@@ -88,6 +102,7 @@ class FlatBags(nn.Module):
         output_dtype: torch.dtype,
         bad_ids: str = "raise",
         sparse: bool = False,
+        empty: Collection[int] = (),
     ) -> None:
         nn.Module.__init__(self)  # by name, since a subclass may also derive from FBGEMM's class
         if not tables or ((pooling == "none" or sparse) and len({t.dim for t in tables}) > 1):
@@ -97,9 +112,10 @@ class FlatBags(nn.Module):
         self.tables = tuple(replace(table, padding_id=PRUNED_ID) for table in tables)
         self.feature_table_map = list(checked_features(feature_tables, tables, pooling))
         self._pooling, self._bad_ids = pooling, bad_ids
-        self._output_dtype, self._sparse = output_dtype, sparse
+        self._output_dtype, self._sparse, self._empty = output_dtype, sparse, empty
         # A layout checks the limits, before anything large is allocated.
-        layout = Layout(tuple(map(StoredTable.of, tables)), self.feature_table_map, device, 1)
+        stored = [_stored(table, index in empty) for index, table in enumerate(tables)]
+        layout = Layout(stored, self.feature_table_map, device, 1)
         with torch.inference_mode(False):
             flat = allocate((layout.groups[0].weight_count,), tables[0].dtype, device).zero_()
             self.weights = nn.Parameter(flat.view(-1, tables[0].dim) if sparse else flat)
@@ -151,6 +167,7 @@ class FlatBags(nn.Module):
     def _start_engine(self, parameters: dict[str, Any]) -> None:
         """The holder is not this module, since in a cycle the tables would outlive their user."""
         store = FlatStore(holder_of(parameters), self.tables, self.feature_table_map, 1)
+        store.empty = self._empty
         store.tables, device = store.where_parameters_are()
         self.engine = Engine(store, self._pooling, self._bad_ids, device)
         self.engine.allows_stale_rows = True

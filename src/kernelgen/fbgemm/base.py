@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from kernelgen.fbgemm.enums import BoundsCheckMode, SparseType
+from kernelgen.fbgemm.flat_buffers import STATE_ORDER, Flat
 from kernelgen.torch_compat.modules import submodules_of
 
 PRUNED_ID = -1
+LAYOUT_KEYS = ("D_offsets", "feature_dims", "hash_size_cumsum", "rows_per_table")
 Device = str | int | torch.device | None
 
 
@@ -44,10 +46,26 @@ def table_names_from(names: Sequence[str] | None, count: int) -> list[str]:
     return [f"table{index}" for index in range(count)]
 
 
+def flat_member(name: str) -> str | None:
+    """The kind of value that a name such as `weights_dev` stands for, if it is such a name."""
+    prefix, _, part = name.replace("_physical_", "_").rpartition("_")
+    return prefix if part in Flat._fields and prefix in ("weights", *STATE_ORDER) else None
+
+
 class BoundsChecked(nn.Module):
     """An adapter over `self.bags`, which skips bad ids or raises as a `BoundsCheckMode` says."""
 
     bags: Any
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in LAYOUT_KEYS:
+            raise AttributeError(f"{name} follows from the tables, so it cannot be replaced")
+        if flat_member(name) is not None:
+            raise AttributeError(
+                f"{name} is a view of the tables, so a lookup would not see its replacement. "
+                "Write to split_embedding_weights(), or convert the module with to()"
+            )
+        super().__setattr__(name, value)
 
     def _read_bounds_check_mode(self, mode: Any) -> str:
         """Returns the `bad_ids` of the module."""

@@ -29,13 +29,16 @@ class DenseTableBatchedEmbeddingBagsCodegen(FlatBags):
         unsupported(use_mtia=use_mtia)
         dtype = float_type("weights_precision", weights_precision)
         specs = enumerate(embedding_specs)
-        tables = [Table(rows, dim, f"table{index}", dtype) for index, (rows, dim) in specs]
+        tables = [Table(rows or 1, dim, f"table{index}", dtype) for index, (rows, dim) in specs]
         features = range(len(tables)) if feature_table_map is None else feature_table_map
         pooling, device = PoolingMode(pooling_mode).name.lower(), device_from(None, use_cpu)
         output = float_type("output_dtype", output_dtype)
-        super().__init__(tables, pooling, device, feature_tables=features, output_dtype=output)
+        empty = [index for index, (rows, _) in enumerate(embedding_specs) if not rows]
+        super().__init__(
+            tables, pooling, device, feature_tables=features, output_dtype=output, empty=empty
+        )
         self.weights.detach().normal_()
-        starts = [0, *accumulate(table.rows * table.dim for table in tables)]
+        starts = [0, *accumulate(rows * dim for rows, dim in embedding_specs)]
         self.embedding_specs, self.weights_physical_offsets = embedding_specs, starts
         self.pooling_mode, self.use_cpu = PoolingMode(pooling_mode), use_cpu
         self.weights_precision = SparseType(weights_precision)

@@ -1,7 +1,7 @@
 """FBGEMM's flat storage: for each kind of value, the tables of a placement lie back to back."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from kernelgen.fbgemm.enums import EmbeddingLocation
 from kernelgen.tables.checkpoint import refuse_checkpoint
 
+STATE_ORDER = ("momentum1", "momentum2", "prev_iter", "row_counter")
 _BUFFERS = {
     EmbeddingLocation.DEVICE: "dev",
     EmbeddingLocation.HOST: "host",
@@ -48,6 +49,14 @@ def entries(name: str, flat: Flat, features: list[int]) -> dict[str, Tensor]:
     """A checkpoint lists placements and offsets by feature."""
     by_feature = flat._replace(placements=flat.placements[features], offsets=flat.offsets[features])
     return {f"{name}_{part}": values for part, values in by_feature._asdict().items()}
+
+
+def member(name: str, flat: Flat, features: list[int]) -> Any:
+    """What an attribute such as `weights_dev` or `weights_physical_offsets` holds."""
+    prefix, _, part = name.rpartition("_")
+    if prefix.endswith("_physical"):
+        return getattr(flat, part).tolist()
+    return entries(prefix, flat, features)[name]
 
 
 def tables_in(

@@ -1,16 +1,19 @@
 """FBGEMM's inference module, as a `QuantizedEmbeddingBags`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from kernelgen.fbgemm import flat_buffers
 from kernelgen.fbgemm.base import (
     PRUNED_ID,
     BoundsChecked,
     Device,
     device_from,
+    flat_member,
     float_type,
     table_names_from,
     unsupported,
@@ -22,7 +25,9 @@ from kernelgen.fbgemm.enums import (
     PoolingMode,
     SparseType,
 )
+from kernelgen.fbgemm.foreign_tools import refuse_foreign_tools
 from kernelgen.fbgemm.options import RecordCacheMetrics
+from kernelgen.fbgemm.state_dict import table_layout
 from kernelgen.quantized import FORMATS, Minifloat, QuantizedEmbeddingBags
 from kernelgen.tables.table import HostTable, Table
 from kernelgen.torch_compat.modules import Loading, StoringModule, submodules_of
@@ -36,6 +41,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
 
     bags: QuantizedEmbeddingBags
     weight_initialized = True
+    scale_bias_size_in_bytes = 4
 
     def __init__(
         self,
@@ -90,7 +96,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
                 EmbeddingLocation(location) is not EmbeddingLocation.DEVICE and not enforce_hbm
             )
             table_type = HostTable if on_host and device.type == "cuda" else Table
-            tables.append(table_type(rows, dim, name, padding_id=PRUNED_ID))
+            # A shard with no rows gets one of zeros, for the kernels to point at.
+            tables.append(table_type(rows or 1, dim, name, padding_id=PRUNED_ID))
             formats.append(known[SparseType(kind).value])
         self.bags = QuantizedEmbeddingBags(
             tables,
@@ -135,9 +142,11 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
     ) -> list[tuple[Tensor, Tensor | None, Tensor | None]]:
         """Mode 0 gives padded rows, 1 codes and header bytes, and 2 codes, scales and biases."""
         if split_scale_bias_mode not in (1, 2):
-            return [(rows, None, None) for rows in self.bags.padded_weights]
+            return [(rows, None, None) for rows in self._trimmed(self.bags.padded_weights)]
         splits: list[tuple[Tensor, Tensor | None, Tensor | None]] = []
-        for rows, row_format in zip(self.bags.weights, self.bags.formats, strict=True):
+        for rows, row_format in zip(
+            self._trimmed(self.bags.weights), self.bags.formats, strict=True
+        ):
             if not row_format.header_bytes:
                 splits.append((rows, None, None))
             elif split_scale_bias_mode == 1:
@@ -182,7 +191,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         update_weights: list[Tensor],
     ) -> None:
         """Replace stored rows: for each table listed, those rows, by those padded bytes."""
-        tables = self.bags.padded_weights
+        tables = self._trimmed(self.bags.padded_weights)
         updates = zip(update_table_indices, update_row_indices, update_weights, strict=True)
         for index, rows, values in updates:
             table = tables[index]
@@ -221,6 +230,61 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         """There is no cache, and nothing else that could fall out of date."""
 
     prefetch = reset_cache_states = update_cache_load_factor = recompute_module_buffers = _keep_up
+
+    reset_uvm_cache_stats = reset_cache_miss_counter = _keep_up
+
+    def get_uvm_cache_stats(self) -> Tensor:
+        """With no cache, this and the other counts are 0."""
+        return torch.zeros(6, dtype=torch.int64)
+
+    def get_cache_miss_counter(self) -> Tensor:
+        return torch.zeros(4, dtype=torch.int64)
+
+    def get_table_wise_cache_miss(self) -> Tensor:
+        return torch.zeros(len(self.embedding_specs), dtype=torch.int64)
+
+    def print_uvm_cache_stats(self) -> None:
+        print("quantized tables have no cache")
+
+    print_cache_miss_counter = print_uvm_cache_stats
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [spec[0] for spec in self.embedding_specs]
+
+    @property
+    def weights_tys(self) -> Tensor:
+        kinds = [SparseType(self.embedding_specs[at][3]).as_int() for at in self.feature_table_map]
+        return torch.tensor(kinds, dtype=torch.uint8, device=self.current_device)
+
+    def __getattr__(self, name: str) -> Any:
+        """Serves `weights_host`, `weights_offsets`, `D_offsets` and their kin."""
+        if name in ("D_offsets", "rows_per_table"):
+            shapes = [spec[1:3] for spec in self.embedding_specs]
+            return table_layout(shapes, self.feature_table_map)[name].to(self.current_device)
+        if flat_member(name) == "weights":
+            return flat_buffers.member(name, self._flat(), self.feature_table_map)
+        return super().__getattr__(name)
+
+    def named_modules(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, nn.Module]]:
+        refuse_foreign_tools()
+        modules: Iterator[tuple[str, nn.Module]] = super().named_modules(*arguments, **keywords)
+        return modules
+
+    def _flat(self) -> flat_buffers.Flat:
+        """Tables of one type and placement lie in one flat tensor."""
+        self.bags.engine.refresh()
+        storage = self.bags.engine.storage
+        locations = [self.embedding_specs[min(group.places)][4] for group in storage.layout.groups]
+        flat = flat_buffers.flatten(storage.flats, locations, is_weights=True)
+        groups, places = zip(*map(storage.layout.locate, range(len(self.dims))), strict=True)
+        starts = torch.tensor([place.first_weight for place in places], device="cpu")
+        return flat._replace(
+            placements=flat.placements[list(groups)], offsets=flat.offsets[list(groups)] + starts
+        )
+
+    def _trimmed(self, tables: Sequence[Tensor]) -> list[Tensor]:
+        return [rows[: spec[1]] for rows, spec in zip(tables, self.embedding_specs, strict=True)]
 
     def load_tensors(self, loading: Loading) -> None:
         """FBGEMM's own has no weights, so only its remappings are taken."""

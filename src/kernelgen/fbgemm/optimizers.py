@@ -15,6 +15,7 @@ from kernelgen.fbgemm.enums import (
 )
 from kernelgen.genscript import optimizers as specs
 from kernelgen.optim import FusedOptimizer, from_spec
+from kernelgen.optim.checkpoint import RULE
 
 _Choice = tuple[type[FusedOptimizer], dict[str, Any]]  # a class, and keywords for it
 _Variant = tuple[type, dict[str, Any]]  # a spec, and values for its fields
@@ -33,6 +34,11 @@ _SPECS: dict[EmbOptimType, type] = {
     EmbOptimType.LARS_SGD: specs.LARS,
 }
 COUNTER_SPECS = (specs.CounterRowwiseAdagrad, specs.CowClipRowwiseAdagrad)
+_MODES: dict[type, str] = {
+    specs.CounterRowwiseAdagrad: "COUNTER",
+    specs.CowClipRowwiseAdagrad: "COWCLIP",
+    specs.GlobalDecayRowwiseAdagrad: "DECOUPLE_GLOBAL",
+}
 _PLAIN_SPECS = (specs.SGD, specs.Adagrad, specs.RowwiseAdagrad)  # these decay only in some mode
 SPECS_SAVED_WITHOUT_STEP = (*_PLAIN_SPECS, specs.LARS, *COUNTER_SPECS)
 
@@ -68,6 +74,33 @@ def built_in_optimizer(
             message = f"as in FBGEMM, {optimizer.name} in mode {mode.name} ignores {unused}"
             warnings.warn(message, stacklevel=3)
     return kind, {key: float(value) for key, value in numbers.items() if key in taken} | own
+
+
+def settings_of(fused: FusedOptimizer) -> options.OptimizerArgs:
+    """As they are now, under FBGEMM's names."""
+    spec, group = fused.rule.rule, fused.param_groups[0]
+    found = {k: group[k] for k in options.OptimizerArgs._fields if group.get(k) is not None}
+    switches = group[RULE]["switches"]
+    decay = switches.get("weight_decay_mode", "NONE")
+    if decay not in CounterWeightDecayMode.__members__:  # a user's own spec may have other modes
+        decay = "NONE"
+    mode = WeightDecayMode[_MODES.get(spec, "NONE" if decay == "ADAGRADW" else decay)]
+    is_counted = spec in COUNTER_SPECS
+    if not group.get("weight_decay") and spec not in _MODES:
+        mode = WeightDecayMode.NONE  # the spec's default switch then stands for no decay
+    rate = LearningRateMode[switches["learning_rate_mode"] if spec is COUNTER_SPECS[0] else "EQUAL"]
+    if spec is specs.GlobalDecayRowwiseAdagrad:
+        del found["lower_bound"]  # here the name is CowClip's
+    return options.OptimizerArgs(
+        **found,
+        stochastic_rounding=fused.updater.state.stochastic_rounding,
+        gradient_clipping="max_gradient" in found,
+        weight_decay_mode=(CounterWeightDecayMode[decay] if is_counted else mode).value,
+        learning_rate_mode=rate.value,
+        is_tail_id_thresh_ratio=int(bool(switches.get("threshold_is_ratio"))),
+        regularization_mode=mode.value,
+        use_rowwise_bias_correction=spec is specs.RowwiseBiasAdam,
+    )
 
 
 def _variant(spec: type, mode: WeightDecayMode, definitions: Mapping[str, Any]) -> _Variant:

@@ -1,10 +1,10 @@
 """FBGEMM's option classes, with its defaults. Its own instances have the same fields, and serve.
 
-Ours can all be hashed, since TorchRec groups tables by their `fused_params`.
+Those of the optimizers can be hashed, since TorchRec groups tables by their `fused_params`.
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernelgen.fbgemm.enums import CounterWeightDecayMode, GradSumDecay, LearningRateMode, StepMode
 
@@ -73,3 +73,60 @@ class RecordCacheMetrics(NamedTuple):
 class MultiPassPrefetchConfig(NamedTuple):
     num_passes: int = 12
     min_splitable_pass_size: int = 6 * 2**20
+
+
+@dataclass
+class RESParams:
+    res_server_port: int = 0
+    res_store_shards: int = 1
+    table_names: list[str] = field(default_factory=list)
+    table_offsets: list[int] = field(default_factory=list)
+    table_sizes: list[int] = field(default_factory=list)
+
+
+class QuantizationConfig:
+    def get(self, name: str) -> Any:
+        return -1
+
+
+class FP8QuantizationConfig(QuantizationConfig):
+    def __init__(self, exponent_bits: int, exponent_bias: int) -> None:
+        power = 2**exponent_bits - 2 - exponent_bias
+        self.config = {
+            "exponent_bits": exponent_bits,
+            "exponent_bias": exponent_bias,
+            "max_position": 2**power * (2 - 2 ** (exponent_bits - 7)),
+        }
+
+    def get(self, name: str) -> Any:
+        if name not in self.config:
+            raise RuntimeError(f"an FP8QuantizationConfig has {list(self.config)}, not {name!r}")
+        return self.config[name]
+
+
+class OptimizerArgs(NamedTuple):
+    """An optimizer's settings. One that it has no use for has FBGEMM's default."""
+
+    stochastic_rounding: bool = True
+    gradient_clipping: bool = False
+    max_gradient: float = 1.0
+    max_norm: float = 0.0
+    eps: float = 1e-8
+    beta1: float = 0.9
+    beta2: float = 0.999
+    weight_decay: float = 0.0
+    weight_decay_mode: int = 0
+    eta: float = 0.001
+    momentum: float = 0.9
+    counter_halflife: int = -1
+    adjustment_iter: int = -1
+    adjustment_ub: float = 1.0
+    learning_rate_mode: int = -1
+    grad_sum_decay: int = -1
+    tail_id_threshold: float = 0
+    is_tail_id_thresh_ratio: int = 0
+    total_hash_size: int = 0
+    weight_norm_coefficient: float = 0.0
+    lower_bound: float = 0.0
+    regularization_mode: int = 0
+    use_rowwise_bias_correction: bool = False

@@ -36,7 +36,8 @@ def tables_from(
     tables = []
     for (rows, dim, location), name in zip(specs, names, strict=True):
         unsupported(EmbeddingLocation=location is EmbeddingLocation.MTIA)
-        shape = (rows or 1, dim, name, dtype, PRUNED_ID)  # a shard may have no rows
+        # A shard with no rows gets one for the kernels to point at, which no id reads or trains.
+        shape = (rows or 1, dim, name, dtype, PRUNED_ID if rows else 0)
         resident = EmbeddingLocation.HOST if device.type in ("cpu", "meta") else None
         if location in (resident, EmbeddingLocation.DEVICE) or enforce_hbm:
             tables.append(Table(*shape))

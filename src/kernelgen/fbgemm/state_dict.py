@@ -28,7 +28,7 @@ OPTIONAL_KEYS = {
 def feature_layout(shapes: Sequence[Sequence[int]], features: Sequence[int]) -> dict[str, Tensor]:
     """How FBGEMM describes the features, given each table's rows and dim."""
     dims = [shapes[index][1] for index in features]
-    first_rows = [0, *accumulate(max(shape[0], 1) for shape in shapes)]
+    first_rows = [0, *accumulate(shape[0] for shape in shapes)]
     return {
         "D_offsets": torch.tensor([0, *accumulate(dims)], dtype=torch.int32, device="cpu"),
         "feature_dims": torch.tensor(dims, device="cpu"),
@@ -36,14 +36,18 @@ def feature_layout(shapes: Sequence[Sequence[int]], features: Sequence[int]) -> 
     }
 
 
+def table_layout(shapes: Sequence[Sequence[int]], features: Sequence[int]) -> dict[str, Tensor]:
+    """The same, with the rows of each feature's table, which dense tables do not list."""
+    rows = torch.tensor([shapes[index][0] for index in features], device="cpu")
+    return feature_layout(shapes, features) | {"rows_per_table": rows}
+
+
 def entries(views: Views, skipped_ids: Tensor, step: Tensor | None) -> dict[str, Tensor]:
     """What FBGEMM saves, less the buffers of its cache, and what else the next update depends on.
 
     No two entries share a storage.
     """
-    rows = [views.specs[index][0] for index in views.features]
-    saved = feature_layout(views.specs, views.features) | {
-        "rows_per_table": torch.tensor(rows, device="cpu"),
+    saved = table_layout(views.specs, views.features) | {
         "placeholder_autograd_tensor": torch.zeros(0),
         "bounds_check_warning": skipped_ids,
         "table_wise_cache_miss": torch.zeros(0, dtype=torch.int64),
@@ -55,7 +59,7 @@ def entries(views: Views, skipped_ids: Tensor, step: Tensor | None) -> dict[str,
         saved["iter"] = step
     saved |= {name: values.clone() for name, values in views.table_states().items()}
     if views.has_counters:
-        saved["max_counter"] = _max_counter(saved.pop("largest_counter", torch.zeros(1)))
+        saved["max_counter"] = max_counter_of(saved.pop("largest_counter", torch.zeros(1)))
     saved |= {key: values.clone() for key, values in views.progress().items()}
     saved = {key: with_own_storage(values) for key, values in saved.items()}
     if isinstance(views.bags, FlatBags):
@@ -89,7 +93,7 @@ def checked_load(views: Views, saved: Mapping[str, Tensor]) -> Callable[[], None
     # A partial load in place leaves an entry that the checkpoint lacks as it was, usually at 0.
     if "max_counter" in saved:
         exact = saved.get("largest_counter")
-        if exact is None or float(_max_counter(exact)) != float(saved["max_counter"]):
+        if exact is None or float(max_counter_of(exact)) != float(saved["max_counter"]):
             saved = {**saved, "largest_counter": saved["max_counter"].double() - 1}
     own = views.table_states() | views.progress()
     copies += [(view, saved[name]) for name, view in own.items() if name in saved]
@@ -111,5 +115,5 @@ def checked_load(views: Views, saved: Mapping[str, Tensor]) -> Callable[[], None
     return lambda: finishing(load)
 
 
-def _max_counter(largest_counters: Tensor) -> Tensor:
+def max_counter_of(largest_counters: Tensor) -> Tensor:
     return largest_counters.amax(dim=0, keepdim=True).float() + 1

@@ -1,6 +1,6 @@
 """FBGEMM's training module, as an `EmbeddingBags` whose fused optimizer updates in backward."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,15 @@ from torch.compiler import is_compiling
 
 from kernelgen.fbgemm import flat_buffers, options
 from kernelgen.fbgemm.bags import FlatBags, PackedBags
-from kernelgen.fbgemm.base import BoundsChecked, Device, device_from, float_type, unsupported
+from kernelgen.fbgemm.base import (
+    LAYOUT_KEYS,
+    BoundsChecked,
+    Device,
+    device_from,
+    flat_member,
+    float_type,
+    unsupported,
+)
 from kernelgen.fbgemm.batches import clip_gradient, scatter_blocks, with_feature_mask
 from kernelgen.fbgemm.enums import (
     BoundsCheckMode,
@@ -22,15 +30,24 @@ from kernelgen.fbgemm.enums import (
     SparseType,
     WeightDecayMode,
 )
+from kernelgen.fbgemm.foreign_tools import refuse_foreign_tools
 from kernelgen.fbgemm.optimizers import (
     SPECS_SAVED_WITHOUT_STEP,
     Default,
     built_in_optimizer,
     own_optimizer,
+    settings_of,
 )
 from kernelgen.fbgemm.placement import tables_from
-from kernelgen.fbgemm.state_dict import OPTIONAL_KEYS, check_entries, checked_load, entries
-from kernelgen.fbgemm.views import PROGRESS_KEYS, STATE_ORDER, DoesNotHavePrefix, Views
+from kernelgen.fbgemm.state_dict import (
+    OPTIONAL_KEYS,
+    check_entries,
+    checked_load,
+    entries,
+    max_counter_of,
+    table_layout,
+)
+from kernelgen.fbgemm.views import PROGRESS_KEYS, DoesNotHavePrefix, Views
 from kernelgen.genscript.optimizers import Adam, CounterDecay
 from kernelgen.optim import FusedOptimizer
 from kernelgen.runtime.interrupts import uninterrupted
@@ -273,9 +290,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         return buffer
 
     def __getattr__(self, name: str) -> Any:
-        """Serves `weights_dev`, `momentum1_host`, `weights_physical_offsets` and their kin."""
-        prefix, _, part = name.replace("_physical_", "_").rpartition("_")
-        if part not in flat_buffers.Flat._fields or prefix not in ("weights", *STATE_ORDER):
+        """Serves `weights_dev`, `momentum1_host`, `D_offsets` and their kin."""
+        if name in LAYOUT_KEYS:
+            values = table_layout(self.embedding_specs, self.feature_table_map)[name]
+            return values if name == "feature_dims" else values.to(self.current_device)
+        if (prefix := flat_member(name)) is None:
             return super().__getattr__(name)
         if name == "weights_dev" and self.fused is None:
             return self.bags.weights
@@ -283,9 +302,42 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
             flat = self.get_states(prefix)
         except DoesNotHavePrefix:
             raise AttributeError(f"this optimizer has no {prefix}") from None
-        if "_physical_" in name:
-            return getattr(flat, part).tolist()
-        return flat_buffers.entries(prefix, flat, self.feature_table_map)[name]
+        return flat_buffers.member(name, flat, self.feature_table_map)
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        refuse_foreign_tools()
+        return super().named_children()
+
+    @property
+    def optimizer_args(self) -> options.OptimizerArgs:
+        """A copy. `update_hyper_parameters` changes them."""
+        found = options.OptimizerArgs() if self.fused is None else settings_of(self.fused)
+        return found._replace(total_hash_size=self.total_hash_size)
+
+    @property
+    def weight_decay_mode(self) -> WeightDecayMode:
+        return WeightDecayMode(self.optimizer_args.regularization_mode)
+
+    @property
+    def total_hash_size(self) -> int:
+        return sum(spec[0] for spec in self.embedding_specs)
+
+    @property
+    def total_hash_size_bits(self) -> int:
+        return self.total_hash_size.bit_length()
+
+    @property
+    def is_nobag(self) -> bool:
+        return self.pooling_mode is PoolingMode.NONE
+
+    @property
+    def mixed_D(self) -> bool:
+        return len(set(self.dims)) > 1
+
+    @property
+    def max_counter(self) -> Tensor:
+        """A copy of one more than the largest count of any row, when that was last measured."""
+        return max_counter_of(self.views.table_states().get("largest_counter", torch.zeros(1)))
 
     @property
     def scaler(self) -> GradScaler | None:
@@ -302,6 +354,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         """A writable view of the number of updates so far."""
         clock: Tensor = self._require_optimizer().updater.state.clock
         return clock[:1]
+
+    @property
+    def iter_cpu(self) -> Tensor:
+        return self.iter.cpu()
 
     def set_optimizer_step(self, step: int) -> None:
         optimizer = self._require_optimizer()

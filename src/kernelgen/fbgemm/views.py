@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernelgen.fbgemm.bags import FlatBags, PackedBags
 from kernelgen.fbgemm.enums import EmbeddingLocation
-from kernelgen.fbgemm.flat_buffers import Flat, flatten
+from kernelgen.fbgemm.flat_buffers import STATE_ORDER, Flat, flatten
 from kernelgen.fbgemm.optimizers import COUNTER_SPECS
 from kernelgen.optim import FusedOptimizer
 
@@ -20,7 +20,6 @@ PROGRESS_KEYS = {
     "swept": "last_sweep",
     "largest_counter": "largest_counter",
 }
-STATE_ORDER = ("momentum1", "momentum2", "prev_iter", "row_counter")
 
 
 class DoesNotHavePrefix(Exception):

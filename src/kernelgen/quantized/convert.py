@@ -59,7 +59,7 @@ def quantize(
     masks = {bags.table_index(table): mask for table, mask in (keep or {}).items()}
     for index, mask in masks.items():
         tables[index] = _pruned(tables[index], mask)
-    remappings = {index: _remapping(mask) for index, mask in masks.items()}
+    remappings = {index: remapping_of(mask) for index, mask in masks.items()}
     row_formats, weights = formats_of(tables, formats), bags.weights
     device = bags.device if device is None else device
     if output_dtype is None and bags.keeps_output_dtype:
@@ -68,8 +68,8 @@ def quantize(
     features = named if len(named) == len(bags.feature_tables) else bags.feature_tables
 
     def encoded(index: int) -> Iterator[Tensor]:
-        for rows in _slices(weights[index], masks.get(index)):
-            yield encode_table(str(tables[index].name), rows, row_formats[index])
+        name = str(tables[index].name)
+        return encoded_rows(name, weights[index], row_formats[index], masks.get(index))
 
     dense = [table for table in tables if isinstance(table, Table)]
     if path is None and len(dense) == len(tables):
@@ -85,10 +85,7 @@ def quantize(
             row_alignment=row_alignment,
         )
         for index, target in enumerate(served.weights):
-            done = 0
-            for rows in encoded(index):
-                target[done : done + len(rows)] = rows
-                done += len(rows)
+            write_rows(target, encoded(index))
         return served.to(bags.output_dtype)  # which leaves an `output_dtype` that was chosen
 
     options = checked_options(tables, features, bags.pooling, output_dtype, bags.bad_ids)
@@ -137,15 +134,26 @@ def _pruned(table: AnyTable, mask: Tensor) -> Table:
     return replace(table, rows=max(1, int(mask.count_nonzero())))
 
 
-def _remapping(mask: Tensor) -> Tensor:
+def remapping_of(mask: Tensor) -> Tensor:
+    """The stored row of each id, if only the rows that `mask` marks are kept."""
     return mask.cumsum(0, dtype=torch.int32).mul_(mask).sub_(1)
 
 
-def _slices(weights: Tensor, mask: Tensor | None) -> Iterator[Tensor]:
+def encoded_rows(
+    name: str, weights: Tensor, row_format: RowFormat, mask: Tensor | None
+) -> Iterator[Tensor]:
+    """The bytes of a table's rows, or of those that `mask` marks, some at a time."""
     count = max(1, VALUES_AT_ONCE // weights.shape[1])
     for first in range(0, len(weights), count):
         rows = weights[first : first + count]
         if mask is not None:
             rows = rows[mask[first : first + count].to(rows.device)]
         if len(rows):
-            yield rows
+            yield encode_table(name, rows, row_format)
+
+
+def write_rows(target: Tensor, parts: Iterator[Tensor]) -> None:
+    done = 0
+    for rows in parts:
+        target[done : done + len(rows)] = rows
+        done += len(rows)

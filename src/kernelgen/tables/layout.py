@@ -66,6 +66,20 @@ class StoredTable:
         return tensor.is_contiguous()
 
 
+class EmptyTable(StoredTable):
+    """It has no rows, and takes no room.
+
+    A kernel may read a row for an absent id. So it is told that the group's first elements are this
+    table's one row, and that the id of that row is padding.
+    """
+
+    key_count = 2
+
+    @property
+    def fields(self) -> dict[str, int]:
+        return {"rows": 1, "width": self.dim, "padding_id": 0, "first_weight": 0}
+
+
 @dataclass(frozen=True)
 class Place:
     """A table within its group's flat tensors."""
@@ -87,12 +101,12 @@ class Place:
     def fields(self) -> dict[str, int]:
         """What the kernels' records say of a table."""
         return {
-            **self.table.fields,
             "index": self.index,
             "table": self.index,
             "first_key": self.first_key,
             "first_weight": self.first_weight,
             "first_row": self.first_row,
+            **self.table.fields,
         }
 
 
@@ -118,7 +132,8 @@ class Group:
             self.places[index] = Place(index, table, first_key, self.weight_count, self.row_count)
             self.weight_count += table.rows * table.row_stride
             self.row_count += table.rows
-        self.weight_count += first.spare_elements
+        borrowed = [table.dim for table in tables.values() if isinstance(table, EmptyTable)]
+        self.weight_count = max([self.weight_count, *borrowed]) + first.spare_elements
 
     def flat_behind(self, tensors: Sequence[Tensor]) -> Tensor | None:
         """The flat tensor of which these, one for each table of the module, are already views."""
