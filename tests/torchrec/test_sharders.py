@@ -6,7 +6,7 @@ from tests.processes import ROOT, run_python
 from tests.torchrec.ranks import run
 
 pytest.importorskip("torchrec")
-from tests.torchrec import resume_scenarios, scenarios
+from tests.torchrec import collection_scenarios, resume_scenarios, scenarios
 
 
 @pytest.mark.parametrize("sharding", ["table", "row", "column"])
@@ -29,6 +29,7 @@ def test_a_rank_with_no_ids(tmp_path, pooling):
 @pytest.mark.parametrize(
     "scenario",
     [
+        collection_scenarios.serves_every_collection,
         scenarios.runs_a_users_optimizer,
         scenarios.replicates_small_tables,
         scenarios.unscales_and_shares_an_overflow,

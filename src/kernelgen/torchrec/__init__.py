@@ -5,6 +5,7 @@ from importlib.util import find_spec
 if find_spec("torchrec") is None:
     raise ImportError("kernelgen.torchrec needs TorchRec: pip install 'kernelgen[torchrec]'")
 
+from kernelgen.torchrec.defaults import get_default_sharders
 from kernelgen.torchrec.lookups import local_modules
 from kernelgen.torchrec.rebind import UnsupportedTorchRec
 from kernelgen.torchrec.sharders import (
@@ -16,5 +17,6 @@ __all__ = [
     "EmbeddingBagCollectionSharder",
     "EmbeddingCollectionSharder",
     "UnsupportedTorchRec",
+    "get_default_sharders",
     "local_modules",
 ]

@@ -11,6 +11,7 @@ from kernelgen.fbgemm.flat_buffers import flat_view
 from kernelgen.torchrec.optimizer import ShardOptimizer
 from kernelgen.torchrec.rebind import find, rebound
 
+_WIDTH_CHECK = "_assert_local_cols_divisible_by_4"
 _Slice = find("composable.table_batched_embedding_slice:TableBatchedEmbeddingSlice")
 
 
@@ -26,6 +27,19 @@ class FusedTables(
     def _rounding_seed() -> int:
         """It is the same on every rank and in every run, so no checkpoint has to hold it."""
         return 0
+
+    def reset_embedding_weight_momentum(
+        self,
+        pruned_indices: torch.Tensor,
+        pruned_indices_offsets: torch.Tensor,
+        logical_table_ids: torch.Tensor,
+        buffer_ids: torch.Tensor,
+    ) -> None:
+        """TorchRec's managed collisions give numbers of tables, where FBGEMM takes features'."""
+        features = [self.feature_table_map.index(table) for table in logical_table_ids.tolist()]
+        super().reset_embedding_weight_momentum(
+            pruned_indices, pruned_indices_offsets, torch.tensor(features), buffer_ids
+        )
 
 
 class DenseTables(
@@ -59,6 +73,7 @@ def fused_kernel(name: str) -> type:
     find(f"batched_embedding_kernel:{name}.named_parameters_by_table")
     constructor = rebound(
         base.__init__,
+        {_WIDTH_CHECK: lambda config: None},  # only FBGEMM's kernels need it
         SplitTableBatchedEmbeddingBagsCodegen=FusedTables,
         EmbeddingFusedOptimizer=ShardOptimizer,
     )

@@ -5,7 +5,7 @@ working in the same process.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.metadata import version
 from types import FunctionType
@@ -34,13 +34,18 @@ def find(path: str) -> Any:
     return found
 
 
-def rebound(function: Callable[..., Any], **names: object) -> Callable[..., Any]:
-    """A copy of a function in which these global names stand for other things."""
+def rebound(
+    function: Callable[..., Any], if_used: Mapping[str, object] | None = None, /, **names: object
+) -> Callable[..., Any]:
+    """A copy of a function in which these global names stand for other things.
+
+    It must use each of `names`, but need not use those of `if_used`.
+    """
     plain = inspect.unwrap(function)
     for name in names:
         if name not in plain.__code__.co_names:
             raise UnsupportedTorchRec(f"{plain.__qualname__} does not make a {name}")
-    scope = plain.__globals__ | names
+    scope = plain.__globals__ | dict(if_used or {}) | names
     copy = FunctionType(plain.__code__, scope, None, plain.__defaults__, plain.__closure__)
     copy.__kwdefaults__ = plain.__kwdefaults__
     return copy

@@ -1,13 +1,15 @@
 """TorchRec's two sharders, and the sharded modules that they make."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, ClassVar
 from weakref import WeakSet
 
 import torch
 from torch import nn
+from torchrec.modules.embedding_configs import PoolingType
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.optim.fused import EmptyFusedOptimizer
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
@@ -123,6 +125,33 @@ class ShardedEmbeddingBagCollection(_Sharded, find("embeddingbag:ShardedEmbeddin
     def _create_lookups(self) -> None:
         for sharding in self._embedding_shardings:
             self._add_lookup(sharding, "GroupedPooledEmbeddingsLookup", PooledLookup)
+
+    def input_dist(self, ctx: Any, features: Any) -> Any:
+        """The sums of row-wise shards are divided afterwards, to make a mean.
+
+        TorchRec then divides the outputs of every other sharding too, whatever their pooling.
+        """
+        if not self._has_mean_pooling_callback:
+            return super().input_dist(ctx, features)
+        # It goes by a feature's name, but another table may take that feature's mean.
+        self._pooling_type_to_rs_features[PoolingType.SUM.value] = []
+        awaitable = super().input_dist(ctx, features)
+        ctx.divisor = ctx.divisor.where(self._columns_to_divide, 1)
+        return awaitable
+
+    @cached_property
+    def _columns_to_divide(self) -> torch.Tensor:
+        configs, plan = self._embedding_bag_configs, self.module_sharding_plan
+        summed = {
+            name
+            for config, names in zip(configs, get_embedding_names_by_table(configs), strict=True)
+            if config.pooling is PoolingType.MEAN
+            and plan[config.name].sharding_type in ("row_wise", "table_row_wise")
+            for name in names
+        }
+        outputs = zip(self._embedding_names, self._embedding_dims, strict=True)
+        columns = [name in summed for name, dim in outputs for _ in range(dim)]
+        return torch.tensor(columns, device=self._device)
 
 
 class ShardedEmbeddingCollection(_Sharded, find("embedding:ShardedEmbeddingCollection")):  # type: ignore[misc]
