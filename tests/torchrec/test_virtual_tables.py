@@ -23,6 +23,7 @@ def test_with_a_folder_on_two_ranks_it(tmp_path, scenario):
     ("scenario", "ranks"),
     [
         (scenarios.draws_first_weights_from_the_range_it_was_given, 1),
+        (scenarios.takes_a_saved_rate_at_once, 1),
         (scenarios.copies_of_a_state_dict_leave_the_model_alone, 1),
         (scenarios.refuses_a_name_that_only_another_model_has, 1),
         (scenarios.refuses_ids_out_of_range_on_every_rank, 2),

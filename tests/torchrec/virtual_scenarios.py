@@ -59,6 +59,17 @@ def draws_first_weights_from_the_range_it_was_given():
             assert low <= weights.min() < low + 0.02 and high - 0.02 < weights.max() <= high
 
 
+def takes_a_saved_rate_at_once():
+    model, resumed = (build(shardings=["table"] * 3) for _ in range(2))
+    for each in model, resumed:
+        each.fused_optimizer.save_param_groups(True)
+    for group in model.fused_optimizer.param_groups:
+        group["lr"] = 0.5
+    model.fused_optimizer.step()
+    resumed.fused_optimizer.load_state_dict(model.fused_optimizer.state_dict())
+    assert torch.equal(rows_of(step(resumed)), rows_of(step(model)))
+
+
 def saves_for_loads_in_place(folder):
     for pooling in "SUM", "NONE":
         model = step(build(pooling))

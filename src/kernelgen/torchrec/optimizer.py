@@ -35,7 +35,13 @@ class _TableState(dict[str, Any]):
         return {key: value for key, value in self.items() if key not in self.sharded} | kept
 
 
-class ShardOptimizer(find("batched_embedding_kernel:EmbeddingFusedOptimizer")):  # type: ignore[misc]
+class ModuleOptimizer(find("batched_embedding_kernel:EmbeddingFusedOptimizer")):  # type: ignore[misc]
+    def post_load_state_dict(self) -> None:
+        if self.defaults["_save_param_groups"]:  # TorchRec would pass the rate on a step late
+            self._emb_module.set_learning_rate(self.param_groups[0]["lr"])
+
+
+class ShardOptimizer(ModuleOptimizer):
     def __init__(
         self,
         config: Any,
@@ -74,9 +80,8 @@ class ShardOptimizer(find("batched_embedding_kernel:EmbeddingFusedOptimizer")): 
         self.__dict__["state"] = views
 
     def post_load_state_dict(self) -> None:
-        module, fused = self._emb_module, self._emb_module.fused
-        if self.defaults["_save_param_groups"]:  # TorchRec would pass the rate on a step late
-            module.set_learning_rate(self.param_groups[0]["lr"])
+        super().post_load_state_dict()
+        fused = self._emb_module.fused
         fused.step_count = fused.step_count or self._unsaved_step()
 
     def _unsaved_step(self) -> int:

@@ -17,6 +17,7 @@ from kernelgen.tables.checkpoint import refuse_checkpoint
 from kernelgen.tables.optimizer_state import Progress
 from kernelgen.tables.virtual_table import VirtualTable
 from kernelgen.torchrec.kernels import FusedTables
+from kernelgen.torchrec.optimizer import ModuleOptimizer
 from kernelgen.torchrec.rebind import find
 from kernelgen.virtual import commit_dicts, state_dicts
 from kernelgen.virtual.slab import IDS
@@ -202,7 +203,7 @@ def _join(parts: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-class _Optimizer(find("batched_embedding_kernel:EmbeddingFusedOptimizer")):  # type: ignore[misc]
+class _Optimizer(ModuleOptimizer):
     """Passes the rate on. The rows carry their own state."""
 
     def __init__(self, module: VirtualTables) -> None:
