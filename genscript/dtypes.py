@@ -15,6 +15,8 @@ class DType(Enum):
     INT64 = ("int64", "int64_t", 8, "q")
     INT32 = ("int32", "int32_t", 4, "i")
     UINT8 = ("uint8", "uint8_t", 1, "B")
+    INT8 = ("int8", "int8_t", 1, "b")
+    FP8 = ("float8_e4m3fn", "Float8", 1, "")
     BOOL = ("bool", "bool", 1, "?")
 
     def __init__(self, torch_name: str, c_name: str, size: int, code: str) -> None:
@@ -47,6 +49,6 @@ class DType(Enum):
         raise SpecError(f"unknown type {text!r}: expected one of {', '.join(map(str, cls))}")
 
 
-FP64, FP32, FP16, BF16, INT64, INT32, UINT8, BOOL = DType
+FP64, FP32, FP16, BF16, INT64, INT32, UINT8, INT8, FP8, BOOL = DType
 FLOATS = (FP32, FP16, BF16)
 INDICES = (INT32, INT64)

@@ -15,7 +15,7 @@ from kernelgen.genscript.errors import TemplateError
 from kernelgen.genscript.faults import FAULT
 from kernelgen.genscript.output import BANNER_START, Files, included_headers
 from kernelgen.genscript.rules import spell
-from kernelgen.genscript.rules.spell_triton import TritonSpeller
+from kernelgen.genscript.rules.spell_triton import ROW_TRITON, TritonSpeller
 from kernelgen.genscript.variant import Operator, Variant
 
 TEMPLATES = Path(__file__).parent.parent / "templates"
@@ -31,8 +31,8 @@ def _environment(folder: Path) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(spelling=spell, TritonSpeller=TritonSpeller)
     environment.globals.update(fault=FAULT, REPORT_WORDS=REPORT_WORDS, TYPE_CODES=TYPE_CODES)
+    environment.globals.update(spelling=spell, TritonSpeller=TritonSpeller, ROW_TRITON=ROW_TRITON)
     environment.filters["member"] = spell.member
     environment.filters["repr"] = repr
     return environment

@@ -1,8 +1,10 @@
-"""The language of optimizer specs, which users import as `kernelgen.spec`.
+"""The language of specs, which users import as `kernelgen.spec`.
 
-Fields annotated `float` or `int` are run-time settings, `bool` and enum fields choose a variant,
-and `PerElement`, `PerRow` and `PerTable` fields are states. `update(self, w, g)` returns a row's
-new weights. docs/own-optimizer.md describes the optional hooks.
+An optimizer is a class. Fields annotated `float` or `int` are run-time settings, `bool` and enum
+fields choose a variant, and `PerElement`, `PerRow` and `PerTable` fields are states.
+`update(self, w, g)` returns a row's new weights. docs/own-optimizer.md describes the other hooks.
+
+A row operator is a function, whose tensors are `Rows`, `Columns` or `PerRow`. See docs/rowwise.md.
 """
 
 from typing import Any, TypeVar
@@ -10,6 +12,7 @@ from typing import Any, TypeVar
 from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.rules import expressions
 from kernelgen.genscript.rules.expressions import (
+    COLUMN,
     STEP,
     WIDTH,
     Operand,
@@ -17,6 +20,18 @@ from kernelgen.genscript.rules.expressions import (
     apply,
     lift,
     reduce_row,
+    with_gradient,
+)
+from kernelgen.genscript.rules.functions import (
+    erf,
+    expm1,
+    log1p,
+    norm,
+    round,
+    rsqrt,
+    sigmoid,
+    sign,
+    tanh,
 )
 from kernelgen.genscript.rules.model import (
     Limited,
@@ -28,40 +43,57 @@ from kernelgen.genscript.rules.model import (
     parse_optimizer,
     with_distinct_names,
 )
+from kernelgen.genscript.rules.row_spec import Columns, Rows
 
 __all__ = [
     "Clipped",
+    "Columns",
     "PerElement",
     "PerRow",
     "PerTable",
+    "Rows",
     "SpecError",
     "Value",
     "abs",
     "clamp",
+    "column",
+    "detach",
+    "erf",
     "exp",
+    "expm1",
     "first_half",
     "floor",
     "largest",
     "limited",
     "log",
+    "log1p",
+    "max",
     "maximum",
     "mean",
+    "min",
     "minimum",
     "norm",
     "optimizer",
+    "round",
+    "rsqrt",
+    "sigmoid",
     "sign",
     "sqrt",
     "step",
     "stored_as",
+    "straight_through",
     "sum",
+    "tanh",
     "where",
     "width",
+    "with_gradient",
 ]
 
 Rule = TypeVar("Rule", bound=type)
 
 step = STEP  # the number of this update, from 1
-width = WIDTH  # the number of weights in a row
+width = WIDTH  # the number of elements in a row
+column = COLUMN  # an element's position in its row, from 0
 
 
 def optimizer(rule: Rule) -> Rule:
@@ -102,10 +134,6 @@ def abs(x: Operand) -> Value:
     return apply("abs", x)
 
 
-def sign(x: Operand) -> Value:
-    return (lift(x) > 0) - (lift(x) < 0)
-
-
 def exp(x: Operand) -> Value:
     return apply("exp", x)
 
@@ -136,7 +164,7 @@ def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
 
 def sum(x: Value) -> Value:
     """The sum over a row."""
-    return reduce_row(lift(x))
+    return reduce_row("sum", lift(x))
 
 
 def mean(x: Value) -> Value:
@@ -144,9 +172,24 @@ def mean(x: Value) -> Value:
     return sum(x) * (1 / width)
 
 
-def norm(x: Value) -> Value:
-    """The L2 norm of a row."""
-    return sqrt(sum(x * x))
+def max(x: Value) -> Value:
+    """The largest element of a row, or NaN if it has one. Ties share the gradient evenly."""
+    return reduce_row("max", lift(x))
+
+
+def min(x: Value) -> Value:
+    """The smallest element of a row."""
+    return -max(-lift(x))
+
+
+def detach(x: Operand) -> Value:
+    """`x`, through which no gradient passes."""
+    return with_gradient(x, {})
+
+
+def straight_through(value: Operand, x: Value) -> Value:
+    """`value`, whose gradient goes to `x` unchanged."""
+    return with_gradient(expressions.broadcast(lift(value), lift(x).rank), {x: lambda d: d})
 
 
 def largest(x: Value) -> Value:

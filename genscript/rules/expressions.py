@@ -1,10 +1,12 @@
-"""Traced values: the expressions that an optimizer's methods build when they are called."""
+"""Traced values: the expressions that a spec's code builds when it is called."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from numbers import Integral, Real
 from typing import NoReturn, TypeAlias
 
+from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.errors import SpecError
 
 
@@ -25,6 +27,8 @@ class Kind(Enum):
 
 
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+INPUTS = ("rows", "columns", "per_row", "number")  # the leaves that are a row operator's arguments
+REDUCTIONS = ("sum", "max")
 LOGIC = ("both", "either", "negate")
 _KEEP_INTEGERS = (
     *("add", "subtract", "multiply", "floor_divide", "remainder", "negative"),
@@ -47,6 +51,12 @@ class Value:
     payload: str | float | None = None
 
     __hash__ = object.__hash__
+
+    def to(self, dtype: object) -> "Value":
+        """As a row operator's result of a type such as "int8", or of a tensor parameter's type."""
+        if isinstance(dtype, Value):
+            return Value("typed", self.rank, self.kind, (lift(self), dtype))
+        return Value("typed", self.rank, self.kind, (lift(self),), str(DType.parse(dtype)))
 
     def __add__(self, other: Operand) -> "Value":
         return apply("add", self, other)
@@ -134,9 +144,9 @@ class Value:
 
     def __bool__(self) -> NoReturn:
         raise SpecError(
-            "this value is known only while training, so Python's `if`, `and`, `or`, `not`, `min` "
+            "this value is known only to the kernel, so Python's `if`, `and`, `or`, `not`, `min` "
             "and `max` cannot test it. Use spec.where, &, |, ~, spec.minimum or spec.maximum, or "
-            "make the choice a bool or enum field"
+            "declare the choice as a bool or an Enum"
         )
 
     def __float__(self) -> NoReturn:
@@ -150,8 +160,15 @@ class Value:
         raise SpecError("a traced value stands for every element at once, so it cannot be indexed")
 
 
+@dataclass(frozen=True, eq=False)
+class Overridden(Value):
+    """A node whose gradient is written by hand: each source gets a function of the node's own."""
+
+    gradients: tuple[tuple[Value, Callable[[Value], Operand]], ...] = ()
+
+
 def _not_a_number(takers: str) -> str:
-    return f"this value is known only while training, so {takers} cannot take it. {USE_SPEC}"
+    return f"this value is known only to the kernel, so {takers} cannot take it. {USE_SPEC}"
 
 
 def lift(operand: object) -> Value:
@@ -162,6 +179,8 @@ def lift(operand: object) -> Value:
                 "spec.largest is known only after the sweep, so it can only be assigned to a "
                 "spec.PerTable state"
             )
+        if operand.op == "typed":
+            raise SpecError(".to gives the type of a row operator's result, so it must come last")
         return operand
     if isinstance(operand, int) and abs(operand) >= 2**63:
         raise SpecError(f"{operand} is too large for an integer; write it as a float")
@@ -215,15 +234,37 @@ def apply(op: str, *operands: Operand) -> Value:
     return Value(op, rank, result, tuple(map(convert, values, kinds)))
 
 
-def reduce_row(value: Value) -> Value:
-    """The sum of a per-element value over its row."""
+def broadcast(value: Value, rank: Rank) -> Value:
+    """The same value, seen as changing at least as often as `rank` says."""
+    return Value("broadcast", rank, value.kind, (value,)) if value.rank < rank else value
+
+
+def reduce_row(op: str, value: Value) -> Value:
+    """One of the `REDUCTIONS` of a per-element value over its row."""
     if value.rank is not Rank.ELEMENT:
-        raise SpecError("sum, mean and norm reduce a per-element value; this one has no elements")
-    return Value("sum", Rank.ROW, Kind.FLOAT, (value,))
+        raise SpecError(
+            "sum, mean, norm, max and min reduce a per-element value; this one has no elements"
+        )
+    return Value(op, Rank.ROW, Kind.FLOAT, (value,))
+
+
+def with_gradient(value: Operand, gradients: Mapping[Value, Callable[[Value], Operand]]) -> Value:
+    """`value`, with a gradient written by hand: `{x: lambda d: d * slope}`.
+
+    Each function takes the gradient of `value`, and gives that of its key. No other is passed on.
+    """
+    if not isinstance(gradients, Mapping) or not all(map(callable, gradients.values())):
+        raise SpecError("with_gradient takes a dict of functions, as in {x: lambda d: d * slope}")
+    result = convert(lift(value), Kind.FLOAT)
+    if gradients:  # each row has a gradient of its own
+        result = broadcast(result, Rank.ROW)
+    pairs = tuple((lift(source), function) for source, function in gradients.items())
+    return Overridden("same", result.rank, result.kind, (result,), gradients=pairs)
 
 
 STEP = Value("step", Rank.UNIFORM, Kind.INT)
 WIDTH = Value("width", Rank.UNIFORM, Kind.INT)
+COLUMN = Value("column", Rank.ELEMENT, Kind.FLOAT)
 WEIGHT = Value("weight", Rank.ELEMENT, Kind.FLOAT)
 FIRST_HALF = Value("first_half", Rank.ELEMENT, Kind.FLOAT)
 GRADIENT = Value("gradient", Rank.ELEMENT, Kind.FLOAT)

@@ -1,8 +1,8 @@
 """Names the values of a traced program, so that its rendered code reads like the spec."""
 
-from kernelgen.genscript.rules.expressions import Value
+from kernelgen.genscript.rules.expressions import INPUTS, Value
 from kernelgen.genscript.rules.model import identifier
-from kernelgen.genscript.rules.trace import Trace
+from kernelgen.genscript.rules.watching import Vocabulary
 
 _LONGEST = 36
 _NUMBERS: dict[object, str] = {0: "zero", 0.5: "half", 1: "one", 2: "two"}
@@ -24,17 +24,20 @@ _PHRASES = {
     "minimum": "min_{}_{}",
     "maximum": "max_{}_{}",
     "where": "chosen_{1}",
-    **dict.fromkeys(("to_float", "to_int", "to_bool", "broadcast"), "{}"),
+    **dict.fromkeys(("to_float", "to_int", "to_bool", "broadcast", "same"), "{}"),
 }
 
 
-def name_values(values: list[Value], wanted: list[Value], traces: list[Trace]) -> dict[Value, str]:
+def name_values(
+    values: list[Value], wanted: list[Value], vocabularies: list[Vocabulary]
+) -> dict[Value, str]:
     """`values` has operands first. Names end in an underscore, unlike a keyword or a template's."""
-    given = {value: name for each in traces for value, name in each.results.items()}
-    given |= {value: name for each in traces for value, name in each.names.items()}
+    given = {value: name for each in vocabularies for value, name in each.results.items()}
+    given |= {value: name for each in vocabularies for value, name in each.variables.items()}
     phrases: dict[Value, str] = {}
     for value in values:
-        is_given = value.operands and value in given  # a field keeps its name inside any helper
+        # An optimizer's field keeps its name inside any helper.
+        is_given = value in given and (value.operands or value.op in INPUTS)
         phrases[value] = given[value] if is_given else _describe(value, phrases)
     names: dict[Value, str] = {}
     for value in wanted:

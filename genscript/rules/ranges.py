@@ -8,10 +8,10 @@ from kernelgen.genscript.rules.expressions import Rank, Value
 from kernelgen.genscript.rules.model import Optimizer, State
 from kernelgen.genscript.rules.trace import ROLES, trace
 
-_COPIES = ("broadcast", "to_float", "to_int")
+_COPIES = ("broadcast", "same", "to_float", "to_int")
 _AS_LARGE_AS_AN_OPERAND = (
     *_COPIES,
-    *("add", "subtract", "negative", "abs", "minimum", "maximum", "sum"),
+    *("add", "subtract", "negative", "abs", "minimum", "maximum", "sum", "max"),
 )
 
 

@@ -1,32 +1,28 @@
-"""Orders traced expressions into stages, so that a template needs no optimizer's name.
+"""Schedules an optimizer's methods. Their uniform values are computed once for each table."""
 
-Uniform values are computed once for each table. A stage computes its per-row values, then makes
-one pass over the row's elements. A value that depends on a row sum belongs to a later stage.
-"""
-
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
 from kernelgen.genscript.errors import SpecError
-from kernelgen.genscript.rules.expressions import FIRST_HALF, GRADIENT, Rank, Value
+from kernelgen.genscript.rules.expressions import COLUMN, FIRST_HALF, GRADIENT, Rank, Value
 from kernelgen.genscript.rules.model import Optimizer, Setting, State
 from kernelgen.genscript.rules.naming import name_values
 from kernelgen.genscript.rules.ranges import check_state_types
-from kernelgen.genscript.rules.trace import Trace, trace
-
-
-@dataclass(frozen=True, eq=False)
-class Stage:
-    row_values: list[Value]
-    element_values: list[Value]  # recomputed in each pass that needs them
-    sums: list[Value]
+from kernelgen.genscript.rules.stages import (
+    Stage,
+    describe_graph,
+    in_order,
+    never_fused,
+    stages_of,
+    worth_naming,
+)
+from kernelgen.genscript.rules.trace import ROLES, Trace, trace
+from kernelgen.genscript.rules.watching import mistake_in
 
 
 @dataclass(frozen=True, eq=False)
 class Method:
-    """One traced method. The last stage has no sums: its pass yields the results."""
+    """One traced method."""
 
     stages: list[Stage]
     result: Value
@@ -46,6 +42,7 @@ class Program:
     exported: list[Value]  # the uniform values that rows read
     methods: dict[str, Method]
     names: dict[Value, str]
+    unfused: frozenset[Value]
 
     @property
     def update(self) -> Method:
@@ -76,9 +73,12 @@ def compile_program(optimizer: Optimizer, kernel: str = "update") -> Program:
     traces = {name: trace(optimizer, name) for name in present}
     check_state_types(optimizer)
     roots = [root for each in traces.values() for root in _roots(each)]
-    values = _in_order(roots)
+    values = in_order(roots)
     if FIRST_HALF in set(values) and kernel != "sweep":
         raise _mistake(optimizer, kernel, "only sweep can use spec.first_half")
+    for name, each in traces.items():
+        if not ROLES[name].assigns and COLUMN in set(in_order(_roots(each))):
+            raise _mistake(optimizer, name, "only update and sweep can use spec.column")
     read_by_rows = [
         operand for value in values if value.rank > Rank.UNIFORM for operand in value.operands
     ]
@@ -87,14 +87,18 @@ def compile_program(optimizer: Optimizer, kernel: str = "update") -> Program:
         for value in dict.fromkeys(read_by_rows + roots)
         if value.rank is Rank.UNIFORM and value.op != "constant"
     ]
-    every_trace = list(traces.values())
-    names = name_values(values, _worth_naming(values, exported, every_trace), every_trace)
+    vocabularies = [each.vocabulary for each in traces.values()]
+    given = {value for each in vocabularies for value in each.variables}
+    needed = [*exported, *(value for each in traces.values() for value in each.assigned.values())]
+    names = name_values(values, worth_naming(values, needed, given), vocabularies)
     methods = {name: _schedule(each, names) for name, each in traces.items()}
     if "gradient" in methods and len(methods["gradient"].stages) > 1:
-        problem = "it works on one element at a time, so it cannot use sum, mean or norm"
+        problem = (
+            "it works on one element at a time, so it cannot use sum, mean or norm, nor max or min"
+        )
         raise _mistake(optimizer, "gradient", problem)
     uniform = [value for value in values if value.rank is Rank.UNIFORM and value in names]
-    return Program(optimizer, uniform, exported, methods, names)
+    return Program(optimizer, uniform, exported, methods, names, never_fused(values))
 
 
 @cache
@@ -103,10 +107,7 @@ def describe_mathematics(optimizer: Optimizer) -> list[object]:
     facts: list[object] = []
     for kernel in kernels_of(optimizer):
         for name, method in compile_program(optimizer, kernel).methods.items():
-            roots = _roots(method)
-            places = {value: place for place, value in enumerate(_in_order(roots))}
-            facts += [name, *method.assigned, *method.largest, [places[root] for root in roots]]
-            facts += [(v.op, v.payload, [places[each] for each in v.operands]) for v in places]
+            facts += [name, *method.assigned, *method.largest, *describe_graph(_roots(method))]
     return facts
 
 
@@ -115,75 +116,18 @@ def leaves_of(optimizer: Optimizer) -> frozenset[str]:
     """The names of the fields that the methods read, and "step" if they read that."""
     programs = (compile_program(optimizer, kernel) for kernel in kernels_of(optimizer))
     roots = [root for each in programs for m in each.methods.values() for root in _roots(m)]
-    leaves = (value for value in _in_order(roots) if not value.operands)
+    leaves = (value for value in in_order(roots) if not value.operands)
     return frozenset(v.payload if isinstance(v.payload, str) else v.op for v in leaves)
 
 
 def _mistake(optimizer: Optimizer, method: str, problem: str) -> SpecError:
     code = getattr(optimizer.rule, method).__code__
-    place = f"{code.co_filename}:{code.co_firstlineno}"
-    return SpecError(f"{place}: in {optimizer.name}.{method}: {problem}")
+    return mistake_in(code, f"{optimizer.name}.{method}", problem)
 
 
 def _roots(traced: Trace | Method) -> list[Value]:
     return [*traced.assigned.values(), *traced.largest.values(), traced.result]
 
 
-def _in_order(roots: Iterable[Value], rank: Rank | None = None) -> list[Value]:
-    """What `roots` depend on, operands first. With `rank`, only through values of that rank."""
-    ordered: dict[Value, None] = {}
-
-    def visit(value: Value) -> None:
-        if value not in ordered and rank in (None, value.rank):
-            for operand in value.operands:
-                visit(operand)
-            ordered[value] = None
-
-    for root in roots:
-        visit(root)
-    return list(ordered)
-
-
-def _worth_naming(values: list[Value], exported: list[Value], traces: list[Trace]) -> list[Value]:
-    given = {value for each in traces for value in each.names}
-    uses = Counter(operand for value in values for operand in value.operands)
-    needed = {*exported, *(value for each in traces for value in each.assigned.values())}
-    needed.update(  # or a pass would compute them again for every element
-        operand
-        for value in values
-        for operand in value.operands
-        if value.rank is Rank.ELEMENT and operand.rank is Rank.ROW
-    )
-    return [
-        value
-        for value in values
-        if value.op == "sum"
-        or (value.operands and (value in given or value in needed or uses[value] > 1))
-        or (value.rank is Rank.UNIFORM and value in needed)
-    ]
-
-
 def _schedule(traced: Trace, names: dict[Value, str]) -> Method:
-    values = _in_order(_roots(traced))
-    depth: dict[Value, int] = {}  # the number of passes that must finish before a value is known
-    for value in values:
-        deepest = max((depth[operand] for operand in value.operands), default=0)
-        depth[value] = deepest + (value.op == "sum")
-    last = max(depth.values())
-    stages = []
-    for index in range(last + 1):
-        sums = [value for value in values if value.op == "sum" and depth[value] == index + 1]
-        wanted = _roots(traced) if index == last else [value.operands[0] for value in sums]
-        row_values = [
-            value
-            for value in values
-            if value.rank is Rank.ROW and value.op != "sum" and depth[value] == index
-        ]
-        stages.append(
-            Stage(
-                [value for value in row_values if value in names],
-                [value for value in _in_order(wanted, Rank.ELEMENT) if value in names],
-                sums,
-            )
-        )
-    return Method(stages, traced.result, traced.assigned, traced.largest)
+    return Method(stages_of(_roots(traced), names), traced.result, traced.assigned, traced.largest)

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol
 
-from kernelgen.genscript.rules.expressions import Kind, Rank, Value
+from kernelgen.genscript.rules.expressions import INPUTS, Kind, Rank, Value
 from kernelgen.genscript.rules.model import identifier
-from kernelgen.genscript.rules.schedule import Program
 
 ATOM = 9
 _INFIX = {"add": ("+", 1), "subtract": ("-", 1), "multiply": ("*", 2), "divide": ("/", 2)}
@@ -23,6 +23,7 @@ class Language:
     single: str  # a float literal in per-row code; uniform code works in double precision
     infinity: str
     booleans: tuple[str, str]
+    has_uniform_code: bool = True  # or else uniform values are computed like per-row ones
 
 
 CPP = Language(
@@ -33,6 +34,8 @@ CPP = Language(
         "setting": "settings.{}",
         "step": "step",
         "width": "width",
+        "column": "column_numbers(span)",
+        "same": "{}",
         "negative": "(-{})",
         "broadcast": "{}",
         "abs": "magnitude({})",
@@ -53,6 +56,34 @@ CPP = Language(
     booleans=("false", "true"),
 )
 
+# For templates/common/rowwise. An optimizer keeps the C library's functions, and so its bits.
+ROW_CPP = replace(
+    CPP,
+    formats={
+        **CPP.formats,
+        "rows": "read(args.{0} + row * args.{0}_stride0, span)",
+        "columns": "read(args.{}, span)",
+        "per_row": "widen(args.{}[row])",
+        "number": "args.{}",
+        "width": "args.width",
+        "exp": "quick_exponential({})",
+        "log": "quick_logarithm({})",
+        "power": "quick_power({}, {})",
+    },
+    exported="{}",
+    has_uniform_code=False,
+)
+
+
+class Scheduled(Protocol):
+    """An optimizer's `Program`, or a row operator's `Kernel`."""
+
+    @property
+    def names(self) -> Mapping[Value, str]: ...
+
+    @property
+    def unfused(self) -> frozenset[Value]: ...
+
 
 def member(name: str) -> str:
     """The name of a setting or state in rendered code."""
@@ -61,12 +92,14 @@ def member(name: str) -> str:
 
 @dataclass(frozen=True)
 class Speller:
-    program: Program
+    program: Scheduled
     language: Language
 
     def definition(self, value: Value) -> str:
         """The right-hand side that defines a named value."""
-        return self._expand(value, value.rank is Rank.UNIFORM)[0]
+        return self._rounded(value, value.rank is Rank.UNIFORM and self.language.has_uniform_code)[
+            0
+        ]
 
     def use(self, value: Value) -> str:
         """A value as per-row and per-element code reads it."""
@@ -75,9 +108,16 @@ class Speller:
     def _spell(self, value: Value, in_uniform_code: bool) -> tuple[str, int]:
         name = self.program.names.get(value)
         if name is None:
-            return self._expand(value, in_uniform_code)
+            return self._rounded(value, in_uniform_code)
         is_exported = value.rank is Rank.UNIFORM and not in_uniform_code
         return self.language.exported.format(name) if is_exported else name, ATOM
+
+    def _rounded(self, value: Value, in_uniform_code: bool) -> tuple[str, int]:
+        """A product that is fused with adding zero is rounded, and cannot be fused again."""
+        spelled = self._expand(value, in_uniform_code)
+        if value in self.program.unfused and not in_uniform_code:
+            return f"({spelled[0]} + {self.language.single.format(0.0)})", ATOM
+        return spelled
 
     def _expand(self, value: Value, in_uniform_code: bool) -> tuple[str, int]:
         """The text of a value, and how tightly that text binds."""
@@ -87,6 +127,8 @@ class Speller:
         if value.op == "state":
             form = language.row_state if value.rank is Rank.ROW else language.element_state
             return form.format(member(str(value.payload))), ATOM
+        if value.op in INPUTS:
+            return language.formats[value.op].format(value.payload), ATOM
         if not value.operands:
             return language.formats[value.op].format(member(str(value.payload))), ATOM
         operands = [self._spell(operand, in_uniform_code) for operand in value.operands]
@@ -94,7 +136,7 @@ class Speller:
             symbol, binding = _INFIX[value.op]
             left, right = _bracket(operands[0], binding), _bracket(operands[1], binding + 1)
             return f"{left} {symbol} {right}", binding
-        if value.op in ("negative", "broadcast"):
+        if value.op in ("negative", "broadcast", "same"):
             return language.formats[value.op].format(_bracket(operands[0], ATOM)), ATOM
         call = f"{value.op}({', '.join('{}' for _ in operands)})"
         return language.formats.get(value.op, call).format(*(text for text, _ in operands)), ATOM

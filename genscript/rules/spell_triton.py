@@ -7,11 +7,12 @@ uniform code holds each float as a pair, with the arithmetic of templates/triton
 import math
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelgen.genscript.rules.expressions import COMPARISONS, LOGIC, Kind, Rank, Value
-from kernelgen.genscript.rules.schedule import Method, Stage
+from kernelgen.genscript.rules.schedule import Method
 from kernelgen.genscript.rules.spell import ATOM, Language, Speller
+from kernelgen.genscript.rules.stages import Stage
 
 TRITON = Language(
     formats={
@@ -21,6 +22,8 @@ TRITON = Language(
         "setting": "{}setting",
         "step": "step",
         "width": "width",
+        "column": "columns[None, :].to(tl.float32)",
+        "same": "{}",
         "negative": "(-{})",
         "broadcast": "{}",
         "abs": "tl.abs({})",
@@ -50,6 +53,21 @@ TRITON = Language(
     booleans=("False", "True"),
 )
 
+# For templates/triton/rowwise.
+ROW_TRITON = replace(
+    TRITON,
+    formats={
+        **TRITON.formats,
+        "rows": "read({0} + row * {0}_stride0 + columns[None, :], mask)",
+        "columns": "read({} + columns, columns < span)[None, :]",
+        "per_row": "read({} + row, is_row)",
+        "number": "{}",
+        "minimum": "smaller({}, {})",
+        "maximum": "larger({}, {})",
+    },
+    has_uniform_code=False,
+)
+
 
 @dataclass(frozen=True)
 class TritonSpeller(Speller):
@@ -59,7 +77,7 @@ class TritonSpeller(Speller):
         return [*method.assigned.values(), *method.largest.values(), method.result]
 
     def addends(self, stage: Stage) -> list[Value]:
-        return [total.operands[0] for total in stage.sums]
+        return [total.operands[0] for total in stage.reductions]
 
     def inputs(self, values: Iterable[Value]) -> set[Value]:
         """The leaves and uniform values that `values` read."""
@@ -75,17 +93,20 @@ class TritonSpeller(Speller):
         return (op, name) in {(each.op, each.payload) for each in found}
 
     def tile_size(self, method: Method) -> int:
+        return self.tile_size_for(self.results(method))
+
+    def tile_size_for(self, results: Iterable[Value]) -> int:
         """Each per-element value may take a tile of the unified buffer.
 
         LAMB has 22, and at 4096 elements overflows a 910B's by a sixth.
         """
-        found = _reachable(self.results(method), through=Rank.ROW)
+        found = _reachable(results, through=Rank.ROW)
         tiles = sum(each.rank is Rank.ELEMENT for each in found)
         return next((size for size in (2048, 1024, 512) if size * tiles <= 24 * 2048), 256)
 
     def _expand(self, value: Value, in_uniform_code: bool) -> tuple[str, int]:
         has_floats = any(each.kind is Kind.FLOAT for each in (value, *value.operands))
-        if in_uniform_code and has_floats and value.op != "setting":
+        if in_uniform_code and has_floats and value.op not in ("setting", "same"):
             return self._on_pairs(value), ATOM
         if value.rank is Rank.ELEMENT and value.op in (*COMPARISONS, *LOGIC, "where"):
             return self._on_truth_as_floats(value), ATOM

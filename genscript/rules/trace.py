@@ -1,20 +1,22 @@
-"""Calls an optimizer's methods on traced values, and reports mistakes at the user's line."""
+"""Calls an optimizer's methods on traced values."""
 
-import sys
-import traceback
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from numbers import Real
-from types import FrameType
 from typing import Any
 
 from kernelgen.genscript.errors import SpecError
-from kernelgen.genscript.rules import expressions
-from kernelgen.genscript.rules.expressions import GRADIENT, WEIGHT, Kind, Rank, Value, convert, lift
+from kernelgen.genscript.rules.expressions import (
+    GRADIENT,
+    WEIGHT,
+    Kind,
+    Rank,
+    Value,
+    broadcast,
+    convert,
+    lift,
+)
 from kernelgen.genscript.rules.model import Optimizer, Setting, State
-
-# The modules whose frames are not the user's.
-_LANGUAGE = (__name__, expressions.__name__, "kernelgen.genscript.spec")
+from kernelgen.genscript.rules.watching import Vocabulary, watch
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,20 +44,10 @@ class Trace:
     result: Value
     assigned: dict[State, Value]
     largest: dict[Setting, Value]  # each per-table state becomes the maximum of this over the rows
-    names: dict[Value, str]  # the user's own, for readable output
-    results: dict[Value, str]  # what helpers returned, by their names
+    vocabulary: Vocabulary
 
 
 def trace(optimizer: Optimizer, method: str) -> Trace:
-    if sys.getprofile() is None:
-        return _trace(optimizer, method)
-    # Names are collected by a profile hook. That would displace this thread's profiler, and one
-    # written in C, as cProfile is, cannot be put back.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_trace, optimizer, method).result()
-
-
-def _trace(optimizer: Optimizer, method: str) -> Trace:
     role = ROLES[method]
     states = {state.name: state for state in optimizer.states}
     table_states = {each.name: each for each in optimizer.settings if each.is_state}
@@ -68,8 +60,7 @@ def _trace(optimizer: Optimizer, method: str) -> Trace:
             fields[state.name] = Value("state", state.rank, state.kind, payload=state.name)
     assigned: dict[State, Value] = {}
     largest: dict[Setting, Value] = {}
-    names: dict[Value, str] = {}
-    results: dict[Value, str] = {}
+    vocabulary = Vocabulary()
 
     class Symbolic(optimizer.rule):  # type: ignore[name-defined,misc]
         def __getattr__(self, name: str) -> Any:
@@ -91,48 +82,20 @@ def _trace(optimizer: Optimizer, method: str) -> Trace:
             if not role.assigns:
                 raise SpecError(f"{method} cannot assign a state")
             fields[name] = assigned[states[name]] = _fit(lift(value), states[name])
-            names.setdefault(fields[name], name)
-
-    def collect_names(frame: FrameType, event: str, returned: object) -> None:
-        if event == "return" and _is_users(frame):
-            for name, value in frame.f_locals.items():
-                if isinstance(value, Value):
-                    names.setdefault(value, name)
-            if isinstance(returned, Value) and frame.f_code.co_name.isidentifier():
-                results.setdefault(returned, _name_of_result(frame))
+            vocabulary.variables.setdefault(fields[name], name)
 
     instance = object.__new__(Symbolic)
     object.__setattr__(instance, "__dict__", fields)
-    code = getattr(optimizer.rule, method).__code__
-    sys.setprofile(collect_names)
-    try:
+
+    def run() -> Value:
         result = getattr(instance, method)(*role.inputs)
         if not isinstance(result, Value | Real):
             raise SpecError(f"{method} must return a value, got {type(result).__name__}")
-        result = convert(lift(result), Kind.FLOAT)
-    except Exception as error:
-        frames = traceback.walk_tb(error.__traceback__)
-        lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames if _is_users(frame)]
-        place = lines[-1] if lines else f"{code.co_filename}:{code.co_firstlineno}"
-        problem = str(error)
-        if isinstance(error, AttributeError) and isinstance(error.obj, Value):
-            problem = f"a traced value has no {error.name!r}. {expressions.USE_SPEC}"
-        raise SpecError(f"{place}: in {optimizer.name}.{method}: {problem}") from None
-    finally:
-        sys.setprofile(None)
-    return Trace(result, assigned, largest, names, results)
+        return convert(lift(result), Kind.FLOAT)
 
-
-def _name_of_result(frame: FrameType) -> str:
-    """`self.correction(self.beta1)` gives `beta1_correction`."""
-    code = frame.f_code
-    arguments = (frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount])
-    settings = [str(a.payload) for a in arguments if isinstance(a, Value) and a.op == "setting"]
-    return "_".join([*settings[:1], code.co_name.lstrip("_")])
-
-
-def _is_users(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__") not in _LANGUAGE
+    code = getattr(optimizer.rule, method).__code__
+    result = watch(run, code, f"{optimizer.name}.{method}", vocabulary)
+    return Trace(result, assigned, largest, vocabulary)
 
 
 def _undeclared(name: str) -> str:
@@ -158,6 +121,4 @@ def _fit(value: Value, state: State) -> Value:
         )
     if state.kind is Kind.INT and value.kind is Kind.FLOAT:
         raise SpecError(f"{state.name!r} is an integer state, but this value is a float")
-    if value.rank < state.rank:  # so that spec.mean and the like see the state's rank
-        return Value("broadcast", state.rank, state.kind, (convert(value, state.kind),))
-    return convert(value, state.kind)
+    return broadcast(convert(value, state.kind), state.rank)  # so spec.mean sees the state's rank

@@ -31,6 +31,9 @@ KERNELGEN_INLINE Number<A> magnitude(A a) {
   return a < 0 ? -a : a;
 }
 
+// Unlike `maximum`, it gives a NaN in either.
+KERNELGEN_INLINE float larger(float a, float b) { return a < b || b != b ? b : a; }
+
 #define KERNELGEN_FUNCTION(name, function)                        \
   KERNELGEN_INLINE float name(float a) { return function##f(a); } \
   KERNELGEN_INLINE double name(double a) { return function(a); }

@@ -178,6 +178,24 @@ KERNELGEN_INLINE float sum_lanes(Floats value) {
 #endif
 }
 
+// Each lane of `largest` within the span becomes the `larger` of itself and `value`'s.
+KERNELGEN_INLINE void raise_to(Floats& largest, Floats value, Span span) {
+  const Vector old = largest.lanes;
+  Vector next = value.lanes;
+  if (span.count < kLanes) next = lane_numbers() < span.count ? next : old;
+  largest = next != next ? next : old < next ? next : old;
+}
+
+KERNELGEN_INLINE float max_lanes(Floats value) {
+  float largest = value.lanes[0];
+  for (int lane = 1; lane < kLanes; ++lane) largest = larger(largest, value.lanes[lane]);
+  return largest;
+}
+
+KERNELGEN_INLINE Floats column_numbers(Span span) {
+  return __builtin_convertvector(lane_numbers() + span.column, Vector);
+}
+
 template <class T>
 KERNELGEN_INLINE Floats round_lanes_at_random(Floats value, uint32_t counter) {
   return round_at_random<T>(value.lanes, Bits(lane_numbers()) + counter);
@@ -234,7 +252,13 @@ KERNELGEN_INLINE Floats logarithm(Floats a) {
   return each_lane(a, a, [](float x, float) { return logf(x); });
 }
 KERNELGEN_INLINE Floats round_down(Floats a) {
+#if defined(__AVX512F__)
+  return Vector(_mm512_floor_ps(a.lanes));
+#elif defined(__AVX2__)
+  return Vector(_mm256_floor_ps(a.lanes));
+#else
   return each_lane(a, a, [](float x, float) { return floorf(x); });
+#endif
 }
 KERNELGEN_INLINE Floats power(Floats a, Floats b) { return each_lane(a, b, powf); }
 KERNELGEN_INLINE Floats floor_divide(Floats a, Floats b) { return round_down(a / b); }

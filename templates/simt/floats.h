@@ -82,6 +82,30 @@ KERNELGEN_INLINE float sum_lanes(Floats value) {
   return (value.lanes[0] + value.lanes[1]) + (value.lanes[2] + value.lanes[3]);
 }
 
+// Each lane of `largest` within the span becomes the `larger` of itself and `value`'s.
+KERNELGEN_INLINE void raise_to(Floats& largest, Floats value, Span span) {
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < span.count) largest.lanes[i] = larger(largest.lanes[i], value.lanes[i]);
+  }
+}
+
+KERNELGEN_INLINE float max_lanes(Floats value) {
+  return larger(larger(value.lanes[0], value.lanes[1]), larger(value.lanes[2], value.lanes[3]));
+}
+
+// Like `group_sum`.
+KERNELGEN_INLINE float group_max(float value, int lanes) {
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    value = larger(value, shuffle_xor(value, distance, lanes));
+  }
+  return value;
+}
+
+KERNELGEN_INLINE Floats column_numbers(Span span) {
+  return make_floats([&](int i) { return float(span.column + i); });
+}
+
 template <class T>
 KERNELGEN_INLINE Floats round_lanes_at_random(Floats value, uint32_t counter) {
   return make_floats([&](int i) { return round_at_random<T>(value.lanes[i], counter + i); });
@@ -124,7 +148,10 @@ KERNELGEN_BINARY(floor_remainder, floor_remainder(a, b))
 #undef KERNELGEN_BINARY
 
 KERNELGEN_INLINE Floats where(Floats condition, Floats a, Floats b) {
-  return make_floats([&](int i) { return condition.lanes[i] != 0 ? a.lanes[i] : b.lanes[i]; });
+  return make_floats([&](int i) {
+    const float if_true = a.lanes[i], if_false = b.lanes[i];  // a choice of addresses needs a stack
+    return condition.lanes[i] != 0 ? if_true : if_false;
+  });
 }
 
 }  // namespace kernelgen
