@@ -67,7 +67,8 @@ class Tensor:
     With several types, the kernel gets an untyped pointer and a `<name>_type` field that holds the
     position of the actual one. A strided tensor adds a `<name>_stride<axis>` field for each axis.
     An absent optional tensor is a null pointer, and the sizes that it defines are 0.
-    A `flat` tensor may come in any shape, and is taken as 1-D.
+    A `flat` tensor may come in any shape, and is taken as 1-D. A strided matrix that is
+    `pitched` has contiguous rows, any distance apart; the binding copies one that has not.
     """
 
     name: str
@@ -80,10 +81,18 @@ class Tensor:
     doc: str = ""
     flat: bool = dataclasses.field(default=False, repr=False)
     columns: tuple[Column, ...] = dataclasses.field(default=(), repr=False)
+    pitched: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.flat and (self.strided or len(self.shape) != 1):
             raise SpecError(f"flat tensor {self.name!r} must be contiguous and 1-D")
+        if self.pitched and not (
+            self.strided
+            and len(self.shape) == 2
+            and self.access is Access.READ
+            and not self.optional
+        ):
+            raise SpecError(f"pitched tensor {self.name!r} must be a required, strided 2-D input")
         if self.is_output and (self.optional or self.strided or self.has_several_types):
             raise SpecError(f"output {self.name!r} must be contiguous, required and of one type")
 
@@ -185,6 +194,8 @@ class Entry:
         varying = {each.name for each in self.varying_parameters} | self.derived.keys()
         varying |= {name for name, (tensor, _) in self.sizes.items() if tensor not in tensors}
         for tensor in tensors:
+            if tensor.pitched:
+                raise SpecError(f"{self.name}: {tensor.name!r} may be copied, so cannot be fixed")
             if used := varying.intersection(re.findall(r"\w+", str(tensor.shape))):
                 raise SpecError(f"{self.name}: {tensor.name!r} is fixed, but {min(used)!r} varies")
 

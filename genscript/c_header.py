@@ -115,7 +115,8 @@ class Header:
         doc += ", or null" * tensor.optional + f"; {tensor.doc}" * bool(tensor.doc)
         yield Member(f"{'const ' * (tensor.access is Access.READ)}{element}*", name, doc)
         for axis in range(len(tensor.shape) if tensor.strided else 0):
-            yield Member("int64_t", f"{name}_stride{axis}", "in elements")
+            doc = "must be 1" if tensor.pitched and axis else "in elements"
+            yield Member("int64_t", f"{name}_stride{axis}", doc)
 
 
 def _plain_member(field: Field) -> Member:

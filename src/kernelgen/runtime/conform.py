@@ -48,6 +48,12 @@ def align_rows(tensor: Tensor, alignment: int) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
+def with_contiguous_rows(matrix: Tensor) -> Tensor:
+    """A copy. Of one row that is repeated, as in the gradient of a sum, only that is copied."""
+    distinct = matrix[:1] if matrix.stride(0) == 0 else matrix
+    return distinct.detach().contiguous().expand(matrix.shape)
+
+
 def refuse_expanded(tensor: Tensor, name: str) -> None:
     """For a tensor that a kernel writes to."""
     if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):

@@ -22,7 +22,8 @@ class Function(Dispatcher):
     """One function over every variant and backend. It registers the operator `kernelgen::<name>`.
 
     Without `backward` its results have no gradient, and if it writes to an input it refuses a call
-    that would need one. With `backward` it saves only its inputs.
+    that would need one. With `backward` it saves its inputs, and the results named in `saved`,
+    which `backward` gets by name. The results named in `constant` have no gradient.
     """
 
     def __init__(
@@ -30,10 +31,13 @@ class Function(Dispatcher):
         signature: Signature,
         backward: Backward | None = None,
         fallback: Callable[..., None] | None = None,
+        saved: Sequence[str] = (),
+        constant: Sequence[str] = (),
     ) -> None:
         super().__init__(signature, fallback)
         example, self._backward = signature.example, backward
         self._tensors = tuple(tensor.name for tensor in example.inputs)
+        self._saved, self._constant = saved, constant
         self._tensors_in = getter(self._tensors)
         self._minds_gradients = bool(backward or example.written)
         self._flags = tuple(result.flag for result in signature.results)
@@ -55,16 +59,25 @@ class Function(Dispatcher):
             return apply(self, *self.in_order(arguments))
         return self.run(self.in_order(arguments))
 
-    def save_inputs(self, ctx: Any, inputs: Values, output: object = None) -> None:
+    def save_inputs(self, ctx: Any, inputs: Values, output: Any) -> None:
         ctx.settings = self.by_name(inputs)
-        ctx.save_for_backward(*[ctx.settings.pop(name) for name in self._tensors])
+        tensors = [ctx.settings.pop(name) for name in self._tensors]
+        if self._saved or self._constant:
+            present = (
+                [each for each in output if each is not None] if self._gives_list else [output]
+            )
+            names = (result.name for result in self.signature.results)
+            results = dict(zip(names, self._with_absent(present, ctx.settings), strict=True))
+            tensors += [results[name] for name in self._saved]
+            ctx.mark_non_differentiable(*[results[name] for name in self._constant])
+        ctx.save_for_backward(*tensors)
 
     def gradients(
         self, ctx: Any, needs: Sequence[bool], incoming: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
         """For each parameter. `needs` says which want one, and `incoming` has each result's."""
         assert self._backward is not None
-        tensors = dict(zip(self._tensors, ctx.saved_tensors, strict=True))
+        tensors = dict(zip((*self._tensors, *self._saved), ctx.saved_tensors, strict=True))
         if not is_tracing():
             _keep_for_this_stream([each for each in tensors.values() if each is not None])
         wanted = {name for name, is_needed in self.by_name(needs).items() if is_needed}
@@ -115,14 +128,20 @@ class _Recorded(torch.autograd.Function):
     def forward(ctx: Any, function: Function, *values: object) -> Any:
         results = function.run(values)
         ctx.function = function
-        function.save_inputs(ctx, values)
+        function.save_inputs(ctx, values, results)
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.function.gradients(ctx, ctx.needs_input_grad[1:], incoming)
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        # A second derivative must raise even if `incoming` is constant, since the inputs are not.
+        inputs = torch.empty(0, requires_grad=True) if torch.is_grad_enabled() else None
+        return _recorded_gradients(ctx, inputs, *incoming)
+
+
+@once_differentiable
+def _recorded_gradients(ctx: Any, _: Tensor | None, *incoming: Tensor | None) -> tuple[Any, ...]:
+    return None, *ctx.function.gradients(ctx, ctx.needs_input_grad[1:], incoming)
 
 
 def wants_gradient(tensors: Iterable[object]) -> bool:
