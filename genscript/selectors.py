@@ -16,13 +16,14 @@ from typing import Any
 from kernelgen.genscript import spec
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.errors import SpecError
-from kernelgen.genscript.operators import operator_names
+from kernelgen.genscript.operators import find_operator, operator_names
 from kernelgen.genscript.rules.model import Optimizer
 from kernelgen.genscript.variant import Selection, Variant
 
 
 def selector_of(variant: Variant) -> str:
-    return f"{variant.operator}.{_spell(variant)}"
+    by_name = find_operator(variant.operator).variant_named
+    return f"{variant.operator}.{variant.name if by_name else _spell(variant)}"
 
 
 def _spell(value: Any) -> str:
@@ -58,6 +59,8 @@ def parse_selector(text: str, optimizers: Sequence[Optimizer]) -> Variant:
         if operator.lower() not in operator_names():
             raise SpecError(f"it must start with one of {', '.join(operator_names())}, and a dot")
         module = import_module(f"kernelgen.genscript.operators.{operator.lower()}")
+        if module.OPERATOR.variant_named:
+            return typing.cast(Variant, module.OPERATOR.variant_named(choice))
         if "(" not in choice:
             listed = module.OPERATOR.variants(Selection(tuple(optimizers)))
             return typing.cast(Variant, _pick({each.name: each for each in listed}, choice))

@@ -152,6 +152,8 @@ class Operator:
     backends: tuple[Backend, ...] = tuple(BACKENDS.values())
     requirements: tuple[Requirement, ...] = ()
     takes_optimizers: bool = False  # whether its variants depend on `Selection.optimizers`
+    # For an operator whose selectors are its variants' names alone, listed or not.
+    variant_named: Callable[[str], Variant] | None = None
 
     def requirements_on(self, backend: Backend) -> tuple[Requirement, ...]:
         if backend.requirement is None:

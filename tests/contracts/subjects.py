@@ -20,6 +20,7 @@ from kernelgen import (
     delta_rule,
     fbgemm,
     optim,
+    rowwise,
     sampling,
 )
 from kernelgen.quantized import QuantizedEmbeddingBags, quantize
@@ -405,6 +406,31 @@ class Sample(Softmax):
         return super().draw(generator) | {"seed": torch.randint(2**40, (16,), generator=generator)}
 
 
+class LayerNorm(Subject):
+    differentiable = ("x", "weight", "bias")
+    refusals = (
+        Mistake("x", torch.Tensor.double, TypeError, r"\bx\b"),
+        Mistake("weight", lambda each: each[1:], ValueError, "weight"),
+    )
+    function = staticmethod(rowwise.layer_norm)
+
+    def draw(self, generator):
+        shapes = {"x": (3, 5, 70), "weight": (70,), "bias": (70,)}
+        return {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+
+    def oversized(self):
+        return {name: x[..., :1].expand(*x.shape[:-1], 2**31) for name, x in self.inputs(0).items()}
+
+
+class QuantizeRows(Subject):
+    """It has several results, and no gradient."""
+
+    function = staticmethod(rowwise.quantize_rows)
+
+    def draw(self, generator):
+        return {"x": torch.randn(6, 70, generator=generator)}
+
+
 HEAD = 128  # with bf16, the size that an install compiles
 
 
@@ -521,6 +547,7 @@ SUBJECTS = (
     *(DenseGradients, SparseGradients, Fused, InBackward, Host, Virtual, Quantized, Serving),
     *(FbgemmTraining, FbgemmCached, FbgemmWithoutOptimizer, FbgemmDense, FbgemmInference),
     *(Softmax, Sample, Chunked, Recurrent, Decode, StatePass, SortBinding, SamplerBinding),
+    *(LayerNorm, QuantizeRows),
 )
 
 

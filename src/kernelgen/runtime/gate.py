@@ -33,6 +33,8 @@ def not_built(variant: Variant | str, where: str, cause: Exception) -> Unsupport
         command.append(name)
     else:
         name = f"{variant.operator}.{variant.name}"
+        if not (variant.is_built_in or variant.spec_file):  # so no command can name it
+            return UnsupportedToolchain(f"{name} cannot be compiled here: {cause}")
         command.append(selector_of(variant))
         if variant.spec_file and not variant.is_built_in:
             command += ["--spec", str(variant.spec_file), "--out", str(variant.project_folder)]

@@ -1,0 +1,190 @@
+"""Row operators: the argument lists and signatures of a traced `@spec.rowwise` function."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+from kernelgen.genscript.arguments import Access, Argument, Entry, Limit, Scalar, Tensor
+from kernelgen.genscript.backends import CPU
+from kernelgen.genscript.dtypes import BOOL, FLOATS, FP32, INDICES, INT8, INT64, UINT8, DType
+from kernelgen.genscript.errors import SpecError
+from kernelgen.genscript.hashing import hash_spec
+from kernelgen.genscript.row_operators import BUILT_IN
+from kernelgen.genscript.rules.model import identifier
+from kernelgen.genscript.rules.row_spec import Form, Input, Kernel, Key, Output, Role, RowSpec
+from kernelgen.genscript.signatures import Result, Signature, TypeOf
+from kernelgen.genscript.variant import Operator, Selection, Variant
+
+INPUT_TYPES = (*FLOATS, *INDICES, INT8, UINT8, BOOL)
+MAX_WIDTH = 2**30
+MAX_COUNTED_WIDTH = 2**24  # `spec.column` is an fp32 number
+
+_SHAPES = {Role.ROWS: ("rows", "width"), Role.COLUMNS: ("width",), Role.PER_ROW: ("rows",)}
+
+
+@dataclass(frozen=True)
+class RowOperator:
+    """One form of a spec, as a torch operator of this name."""
+
+    name: str
+    origin: str
+    form: Form
+
+    @classmethod
+    def of(cls, spec: RowSpec, key: Key) -> "RowOperator":
+        """The name follows all that a compiled graph assumes, since torch caches those on disk."""
+        form, function = spec.forms[key], spec.function
+        origin = ".".join(map(identifier, f"{function.__module__}.{spec.name}".split(".")))
+        interface = form.inputs, form.outputs, form.differentiable, len(form.saved)
+        return cls(f"{identifier(spec.name)}_{hash_spec(origin, key, interface)[:8]}", origin, form)
+
+    @cached_property
+    def tensors(self) -> list[Input]:
+        return [each for each in self.form.inputs if each.role.is_tensor]
+
+    def variant(self, **dtypes: DType) -> "RowKernels":
+        return RowKernels(self, tuple(dtypes[each.argument] for each in self.tensors))
+
+    @cached_property
+    def forward(self) -> Signature:
+        results = [each.argument for each in self.form.outputs] + ["saved"] * bool(self.form.saved)
+        return Signature(
+            f"rowwise_{self.name}",
+            self.variant,
+            {each.argument: TypeOf(each.argument, INPUT_TYPES) for each in self.tensors},
+            parameters=tuple(each.argument for each in self.form.inputs),
+            results=tuple(map(Result, results)),
+        )
+
+    @cached_property
+    def backward(self) -> Signature:
+        form, forward = self.form, self.forward
+        results = [Result(each.gradient, f"{each.gradient}_wanted") for each in form.differentiable]
+        parameters = (
+            *forward.parameters,
+            *(f"d_{each.argument}" for each in form.outputs if each.has_gradient),
+            *["saved"] * bool(form.saved),
+            *(result.flag for result in results),
+        )
+        name = f"{forward.name}_backward"
+        return replace(forward, name=name, parameters=parameters, results=tuple(results))
+
+
+@dataclass(frozen=True)
+class RowKernels(Variant):
+    operator = "rowwise"
+    template = "kernels"
+
+    of: RowOperator
+    dtypes: tuple[DType, ...]  # of its tensors
+
+    @property
+    def name(self) -> str:
+        return "_".join([self.of.name, *map(str, self.dtypes)])
+
+    @property
+    def origin(self) -> str:
+        return self.of.origin
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.origin.startswith("kernelgen.genscript.")
+
+    @property
+    def form(self) -> Form:
+        return self.of.form
+
+    @property
+    def kernels(self) -> list[tuple[Entry, Kernel]]:
+        kernels = filter(None, (self.form.forward, self.form.backward))
+        return list(zip(self.entries, kernels, strict=True))
+
+    @property
+    def signatures(self) -> Mapping[Signature, str]:
+        return {getattr(self.of, entry.name): entry.name for entry in self.entries}
+
+    def type_of(self, each: Output | Input) -> DType:
+        """Of a result, or of an input's gradient."""
+        like = each.dtype if isinstance(each, Output) else each
+        if isinstance(like, DType):
+            return like
+        dtype = self.dtypes[self.of.tensors.index(like)]
+        return dtype if dtype in FLOATS else FP32
+
+    @cached_property
+    def entries(self) -> tuple[Entry, ...]:
+        form, dtypes = self.form, dict(zip(self.of.tensors, self.dtypes, strict=True))
+        inputs: list[Argument] = [
+            _read(each.argument, dtypes[each], each.role)
+            if each.role.is_tensor
+            else Scalar(each.argument, FP32 if each.role is Role.FLOAT else INT64)
+            for each in form.inputs
+        ]
+        results = [
+            Tensor(each.argument, self.type_of(each), _SHAPES[each.role], Access.OUTPUT)
+            for each in form.outputs
+        ]
+        saved = [Tensor("saved", FP32, (len(form.saved), "rows"))] * bool(form.saved)
+        results += [replace(each, access=Access.OUTPUT) for each in saved]
+        most = MAX_COUNTED_WIDTH if form.counts_columns else MAX_WIDTH
+        message = f"a row must have 1 to {most:,} elements, got {{width:,}}"
+        limits = (Limit(f"0 < width <= {most}", message),)
+        forward = Entry("forward", "The results of each row.", (*inputs, *results), limits=limits)
+        if form.backward is None:
+            return (forward,)
+        incoming = [
+            _read(f"d_{each.argument}", self.type_of(each), each.role)
+            for each in form.outputs
+            if each.has_gradient
+        ]
+        gradients = [
+            Tensor(each.gradient, self.type_of(each), _SHAPES[each.role], Access.MUTATE, True)
+            for each in form.differentiable
+        ]
+        backward = Entry(
+            "backward",
+            "The gradients of the inputs. One that is absent is not written.",
+            (*inputs, *incoming, *saved, *gradients),
+            workspace=bool(form.backward.stores_to("columns")),
+            limits=limits,
+        )
+        return forward, backward
+
+
+def _read(name: str, dtype: DType, role: Role) -> Tensor:
+    return Tensor(name, dtype, _SHAPES[role], strided=role is Role.ROWS, pitched=role is Role.ROWS)
+
+
+@cache
+def _built_in() -> list[tuple[RowSpec, RowOperator]]:
+    specs = map(RowSpec, BUILT_IN)
+    return [(spec, RowOperator.of(spec, key)) for spec in specs for key in spec.forms]
+
+
+def variants(selection: Selection) -> Iterator[Variant]:
+    """The built-in specs with every input, all of one type. Their only per-row input is a label."""
+    for spec, operator in _built_in():
+        has_every_input = len(operator.form.inputs) == len(spec.inputs)
+        for dtype in selection.weights_dtypes if has_every_input else ():
+            types = (INT64 if each.role is Role.PER_ROW else dtype for each in operator.tensors)
+            yield RowKernels(operator, tuple(types))
+
+
+def variant_named(name: str) -> Variant:
+    """Any form of a built-in spec, for any types."""
+    for _, operator in _built_in():
+        if (rest := name.lower().removeprefix(f"{operator.name}_")) != name.lower():
+            types = tuple(map(DType.parse, rest.split("_")))
+            if len(types) == len(operator.tensors) and set(types) <= set(INPUT_TYPES):
+                return RowKernels(operator, types)
+    raise SpecError(f"{name!r} is no form of a built-in row operator, with a type for each tensor")
+
+
+OPERATOR = Operator(
+    "rowwise",
+    "Norms, activations, losses and quantizers over rows, with derived gradients.",
+    variants,
+    is_prebuilt=lambda variant: False,
+    backends=(CPU,),
+    variant_named=variant_named,
+)

@@ -1,0 +1,160 @@
+"""Makes a row operator's spec into a function of tensors with any leading shape."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelgen.genscript.operators.rowwise import INPUT_TYPES, RowOperator
+from kernelgen.genscript.rules.expressions import Value
+from kernelgen.genscript.rules.model import Switch
+from kernelgen.genscript.rules.row_spec import Role, RowSpec
+from kernelgen.runtime.checks import check_any
+from kernelgen.runtime.conform import check_tensor
+from kernelgen.runtime.functions import Function
+from kernelgen.runtime.loader import torch_dtype
+
+Arguments = Mapping[str, Any]
+
+_TYPES = tuple(map(torch_dtype, INPUT_TYPES))
+_registered: dict[str, "_FormFunction"] = {}
+
+
+def row_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Every form's operators are registered now, so that a compiler or a loader finds them."""
+    spec = RowSpec(function)
+    forms = {key: _register(RowOperator.of(spec, key)) for key in spec.forms}
+    switches, optional, first = spec.switches, spec.optional, next(iter(spec.inputs))
+
+    def run(arguments: Arguments) -> Any:
+        if isinstance(arguments[first], Value):  # another spec calls it, and takes in its graph
+            bound = inspect.BoundArguments(inspect.signature(function), dict(arguments))
+            return function(*bound.args, **bound.kwargs)
+        key = [_chosen(name, arguments[name], values) for name, values in switches.items()]
+        key += [arguments[name] is None for name in optional]
+        return forms[tuple(key)].call(arguments)
+
+    return _with_parameters_of(function, run)
+
+
+def _chosen(name: str, value: Any, values: tuple[Any, ...]) -> Any:
+    is_member = isinstance(value, type(values[0]))
+    return value if is_member else Switch(name, values[0]).set_to(value).value
+
+
+def _with_parameters_of(function: Any, run: Callable[[Arguments], Any]) -> Callable[..., Any]:
+    """Python then binds the arguments itself, and Dynamo counts each spec's compilations apart."""
+    parameters = inspect.signature(function).parameters
+    empty = inspect.Parameter.empty
+    bare = [each.replace(annotation=empty, default=empty) for each in parameters.values()]
+    listed = str(inspect.Signature(bare))[1:-1]
+    by_name = ", ".join(f"{name!r}: {name}" for name in parameters)
+    call = eval(f"lambda _run_: lambda {listed}: _run_({{{by_name}}})", globals())(run)
+    optional = [each for each in parameters.values() if each.default is not empty]
+    call.__defaults__ = tuple(each.default for each in optional if each.kind != each.KEYWORD_ONLY)
+    call.__kwdefaults__ = {p.name: p.default for p in optional if p.kind == p.KEYWORD_ONLY}
+    return functools.update_wrapper(call, function)
+
+
+def _register(operator: RowOperator) -> "_FormFunction":
+    """A spec that is defined again with other mathematics, as in a notebook, gets a new name."""
+    stem, copies = operator.name, 1
+    while operator.name in _registered and _registered[operator.name].operator != operator:
+        copies += 1
+        operator = replace(operator, name=f"{stem}_{copies}")
+    if operator.name not in _registered:
+        _registered[operator.name] = _FormFunction(operator)
+    return _registered[operator.name]
+
+
+class _FormFunction:
+    def __init__(self, operator: RowOperator) -> None:
+        self.operator, form = operator, operator.form
+        self._inputs = [(each.name, each.argument, each.role) for each in form.inputs]
+        self._has_elements = [each.role is Role.ROWS for each in form.outputs]
+        self._gives_one = len(operator.forward.results) == 1
+        self._returns_tuple = form.returns_tuple
+        saved = ["saved"] * bool(form.saved)
+        constant = [each.argument for each in form.outputs if not each.has_gradient]
+        backward = self._gradients if form.backward else None
+        self._forward = Function(operator.forward, backward, saved=saved, constant=constant + saved)
+        self._backward = Function(operator.backward) if form.backward else None
+
+    def call(self, arguments: Arguments) -> Any:
+        """Kernels take matrices. A tensor whose rows are evenly spaced becomes one with no copy."""
+        name = self._inputs[0][0]
+        first = arguments[name]
+        check_tensor(first, name)
+        shape = first.shape
+        if not shape:
+            raise ValueError(f"{name} must have shape [..., width], got []")
+        leading, width, is_matrix = shape[:-1], shape[-1], len(shape) == 2
+        rows, flat = math.prod(leading), {}
+        for name, argument, role in self._inputs:
+            value = arguments[name]
+            if role is Role.ROWS:
+                _check(value, name, first, shape)
+                value = value if is_matrix else value.reshape(rows, width)
+            elif role is Role.PER_ROW:
+                _check(value, name, first, leading)
+                value = value if is_matrix else value.reshape(rows)
+            elif role is Role.COLUMNS:
+                _check(value, name, first, (width,))
+            else:
+                value = _number(value, name, role)
+            flat[argument] = value
+        found = self._forward.call(**flat)
+        found = (found,) if self._gives_one else found
+        results = [
+            found[index] if is_matrix else found[index].view(shape if has_elements else leading)
+            for index, has_elements in enumerate(self._has_elements)
+        ]
+        return tuple(results) if self._returns_tuple else results[0]
+
+    def _gradients(self, wanted: set[str], **given: Any) -> dict[str, Tensor | None]:
+        form, signature = self.operator.form, self.operator.backward
+        gradients: dict[str, Tensor | None] = dict.fromkeys(wanted)
+        names = [each.argument for each in form.differentiable]
+        if self._backward is None or wanted.isdisjoint(names):
+            return gradients
+        for name, result in zip(names, signature.results, strict=True):
+            given[result.flag] = name in wanted
+        first = given[form.inputs[0].argument]
+        for output in form.outputs:
+            if output.has_gradient and given[f"d_{output.argument}"] is None:  # it was not used
+                types = {name: _TYPES.index(given[name].dtype) for name in signature.choices}
+                variant = self.operator.variant(**{n: INPUT_TYPES[at] for n, at in types.items()})
+                zero = first.new_zeros((), dtype=torch_dtype(variant.type_of(output)))
+                shape = first.shape if output.role is Role.ROWS else first.shape[:1]
+                given[f"d_{output.argument}"] = zero.expand(shape)
+        found = self._backward.call(**{name: given[name] for name in signature.parameters})
+        return gradients | dict(zip(names, found if len(names) > 1 else [found], strict=True))
+
+
+def _check(tensor: Any, name: str, first: Tensor, shape: tuple[int, ...]) -> None:
+    """The binding checks too, but it knows neither the leading shape nor the spec's own names."""
+    if not (
+        isinstance(tensor, Tensor)
+        and tensor.shape == shape
+        and tensor.dtype in _TYPES
+        and tensor.device == first.device
+    ):
+        check_tensor(tensor, name)
+        check_any(tensor, name, _TYPES, first.device, shape, strided=True)
+
+
+def _number(value: Any, name: str, role: Role) -> Any:
+    if role is Role.FLOAT:
+        if isinstance(value, (float, int, Real, torch.SymFloat, torch.SymInt)):
+            return float(value)
+    elif isinstance(value, (int, torch.SymInt)):
+        return value
+    elif isinstance(value, Integral):
+        return int(value)
+    raise TypeError(f"{name} must be a Python {role.name.lower()}, got {type(value).__name__}")
