@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from kernelgen.genscript.arguments import Access, Argument, Entry, Limit, Scalar, Tensor
-from kernelgen.genscript.backends import CPU, CUDA, HIP
 from kernelgen.genscript.dtypes import BOOL, FLOATS, FP32, INDICES, INT8, INT64, UINT8, DType
 from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.hashing import hash_spec
@@ -185,6 +184,5 @@ OPERATOR = Operator(
     "Norms, activations, losses and quantizers over rows, with derived gradients.",
     variants,
     is_prebuilt=lambda variant: False,
-    backends=(CPU, CUDA, HIP),
     variant_named=variant_named,
 )
