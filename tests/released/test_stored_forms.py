@@ -114,14 +114,19 @@ for path in sys.argv[1:]:
 
 
 @pytest.mark.parametrize(
-    ("imported", "names"),
+    ("release", "imported", "names"),
     [
-        ("EmbeddingBags", ["plain", "adam", "fbgemm_training"]),
-        ("delta_rule", ["prefill", "decode"]),
+        ("0.2.0", "EmbeddingBags", ["plain", "adam", "fbgemm_training"]),
+        ("0.2.0", "delta_rule", ["prefill", "decode"]),
+        (
+            "0.3.0",
+            "EmbeddingBags, quantized, sampling",
+            ["fbgemm_dense", "quantized", "fbgemm_inference", "draws"],
+        ),
     ],
-    ids=["embeddings", "delta_rule"],
+    ids=["embeddings", "delta_rule", "0.3.0"],
 )
-def test_exported_programs(imported, names):
+def test_exported_programs(release, imported, names):
     """A new process shows that the one import is enough to register the operators."""
-    paths = [RELEASE / "programs" / name for name in names]
+    paths = [RELEASE.parent / release / "programs" / name for name in names]
     run_python("-c", RUN_PROGRAMS.format(imported), *paths, PYTHONPATH=f"{ROOT / 'src'}:{ROOT}")

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import kernelgen
-from kernelgen import delta_rule
+from kernelgen import delta_rule, sampling
 from tests.released import recipes
 from tests.released.recipes import AFTER_OPENING, BEFORE_SAVING, RECIPES, eighths, observe, train
 from tests.virtual.rig import Server
@@ -119,6 +119,17 @@ def write_programs():
     write_program("decode", Function(decode), decoding_inputs, strict=True)
 
 
+def draws(logits):
+    """Greedy, so that any sampler gives these tokens."""
+    return sampling.sample(logits, temperature=0.0, seed=1), sampling.top_k_mask_logits(logits, 3)
+
+
+def write_newer_programs():
+    for name in ("quantized", "fbgemm_inference", "fbgemm_dense"):
+        write_program(name, trained(RECIPES[name])[0], recipes.batch)
+    write_program("draws", Function(draws), lambda seed: (eighths(seed, 3, 20),))
+
+
 def write_manual():
     """The architecture page is left out: its blocks are files that extend the generator."""
     for page in [RELEASE / "README.md", *(RELEASE / "docs").glob("*.md")]:
@@ -135,3 +146,5 @@ if __name__ == "__main__":
             write_stores(Path(scratch))
         write_programs()
         write_manual()
+    else:
+        write_newer_programs()

@@ -153,7 +153,7 @@ class Engine(Lookups):
 
     def _describe(self) -> None:
         """What an exported program cannot read off the buffers."""
-        described = [vars(table) | {"format": table.format.name} for table in self.tables]
+        described = [table.described() for table in self.tables]
         self.description = json.dumps([described, vars(self.options)], default=str)
 
     def _bind_for_thread(self) -> None:

@@ -2,18 +2,20 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from kernelgen.genscript.operators.quantized import NO_REMAPPING, SEGMENT, SPARE_BYTES
-from kernelgen.genscript.row_formats import RowFormat
+from kernelgen.genscript.row_formats import RowFormat, format_named
 from kernelgen.runtime.memory import allocate, pin, zeros_in_own_pages
 from kernelgen.tables.layout import Group, StoredTable
 from kernelgen.torch_compat.storage import sliceable
 
 TABLE_ALIGNMENT = 128  # in bytes
+# Exported programs hold these fields by name, so later releases must still read them.
+_DESCRIBED = ("name", "rows", "dim", "padding_id", "padded_bytes", "on_host")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,14 @@ class QuantizedTable(StoredTable):
     remapped_ids: int = 0
     first_remapping: int = NO_REMAPPING
     is_keyed: ClassVar[bool] = False
+
+    @classmethod
+    def from_described(cls, described: Mapping[str, Any]) -> Self:
+        fields = {name: described[name] for name in _DESCRIBED}
+        return cls(**fields, dtype=torch.uint8, format=format_named(described["format"]))
+
+    def described(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _DESCRIBED} | {"format": self.format.name}
 
     @property
     def kind(self) -> Hashable:

@@ -6,7 +6,6 @@ import weakref
 import torch
 from torch import Tensor
 
-from kernelgen.genscript.row_formats import format_named
 from kernelgen.quantized.engine import Engine, memory_of
 from kernelgen.quantized.layout import QuantizedTable
 from kernelgen.quantized.lookups import CHANGES, Lookups, Options
@@ -90,8 +89,5 @@ def quantized_embedding_bags(
 
 def _engine_from(description: str, dtype: torch.dtype) -> Engine:
     described, options = json.loads(description)
-    tables = [
-        QuantizedTable(**fields | {"dtype": torch.uint8, "format": format_named(fields["format"])})
-        for fields in described
-    ]
+    tables = list(map(QuantizedTable.from_described, described))
     return Engine(tables, Options(**options | {"output_dtype": dtype}))
