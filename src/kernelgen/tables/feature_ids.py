@@ -53,7 +53,8 @@ def read_ids(
             ids, sample_weights_for(subject, ids, weights, own_weights), bounds, given
         )
     if offsets is not None or lengths is not None:
-        check_indices(f"with offsets or lengths, the ids of {subject}", given)
+        check_flat(f"the ids of {subject}", given)
+        check_indices(f"the ids of {subject}", given)
         bounds = given_offsets(f" of {subject}", offsets, lengths)
         return FeatureIds(given, sample_weights_for(subject, given, weights), bounds, given)
     if given.dtype not in _INDEX_TYPES:
@@ -104,6 +105,14 @@ def sample_weights_for(
             f"got {list(weights.shape)}"
         )
     return weights
+
+
+def check_flat(subject: str, ids: Tensor) -> None:
+    if ids.ndim != 1:
+        raise ValueError(
+            f"with offsets or lengths, {subject} must be 1-D, got shape {list(ids.shape)}. To "
+            "leave the padding out of [B, L] ids, give their table a padding_id"
+        )
 
 
 def check_indices(subject: str, tensor: object) -> Tensor:

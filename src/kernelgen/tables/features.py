@@ -1,10 +1,9 @@
-"""A module's features: their names, and each one's part of the output."""
+"""A module's features: their names, and the width of each one's output."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from kernelgen.tables.options import AnyTable
@@ -49,12 +48,6 @@ class Features:
             f"the batch has no feature {name!r}{suggestion(name, spare)}. It has {list(keys)}, "
             f"and the module needs {list(self.names)}"
         )
-
-    def split_blocks(self, output: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-        """Of the flat output of a batch in which each feature has its own number of bags."""
-        shapes = list(zip(sizes, self.widths, strict=True))
-        blocks = output.split_with_sizes([size * width for size, width in shapes])
-        return [block.view(shape) for block, shape in zip(blocks, shapes, strict=True)]
 
 
 def suggestion(name: object, others: Collection[object]) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kernelgen.tables.feature_ids import (
     FeatureIds,
+    check_flat,
     given_offsets,
     read_ids,
     sample_weights_for,
@@ -112,11 +113,7 @@ def _from_flat(
     batch_sizes: BatchSizes | None,
 ) -> FlatBatch:
     bounds, count = given_offsets("", offsets, lengths), len(features.names)
-    if ids.ndim != 1:
-        raise ValueError(
-            f"with offsets or lengths, indices must be 1-D, got shape {list(ids.shape)}. To leave "
-            "the padding out of [B, L] ids, give their table a padding_id"
-        )
+    check_flat("indices", ids)
     batch = FlatBatch(ids, bounds, sample_weights_for("the batch", ids, weights), batch_sizes)
     if batch_sizes is not None:
         batch.sizes = _summed_over_ranks(batch_sizes, count)
@@ -277,7 +274,9 @@ def _lay_out_sizes(
 
 def _pooled_parts(features: Features, batch: FlatBatch, output: Tensor) -> list[Tensor]:
     if batch.sizes is not None and batch.batch_sizes is not None:
-        parts = features.split_blocks(output, batch.sizes)
+        shapes = list(zip(batch.sizes, features.widths, strict=True))
+        blocks = _split(output, [size * width for size, width in shapes], 0)
+        parts = [block.view(shape) for block, shape in zip(blocks, shapes, strict=True)]
     else:
         parts = _split(output, features.widths, 1)
         if batch.sizes is not None:
@@ -308,4 +307,5 @@ def _unpooled_parts(features: Features, batch: FlatBatch, output: Tensor) -> lis
 
 
 def _split(output: Tensor, sizes: Sequence[int], dim: int) -> list[Tensor]:
-    return [output] if len(sizes) == 1 else list(output.split_with_sizes(sizes, dim))
+    """Unlike `split`'s parts, these can be changed in place. That is safe while `output` is not."""
+    return [output] if len(sizes) == 1 else list(output.unsafe_split_with_sizes(sizes, dim))
