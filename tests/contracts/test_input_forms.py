@@ -211,6 +211,25 @@ def test_weights_by_name_scale_train_and_get_gradients(hardware, compiles):
     assert own.grad.all()
 
 
+@poolings
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("batch", [BAGS, UNEVEN], ids=["even", "uneven"])
+def test_parts_can_be_changed_in_place(hardware, pooling, compiles, batch):
+    """As when positions are added. It must not spoil what backward needs of another part."""
+
+    def loss(bags, named, add):
+        parts = bags(named, by_name=True)
+        return parts["user"].square().sum() + add(parts["target"], -40).relu_().square().sum()
+
+    bags, twin = new("trained", pooling, hardware), new("trained", pooling, hardware)
+    named = by_name(batch, hardware)
+    torch.compiler.reset()
+    call = torch.compile(loss, fullgraph=True, backend="aot_eager") if compiles else loss
+    (call(bags, named, torch.Tensor.add_) + loss(twin, named, torch.add)).backward()
+    for own, wanted in zip(bags.parameters(), twin.parameters(), strict=True):
+        assert_same(own.grad, wanted.grad.cpu())
+
+
 ORDERS = [list(FEATURES), ["target", "history", "user"], ["user", "other", "target", "history"]]
 
 
@@ -384,6 +403,7 @@ MISTAKES = [
     ("lengths must have features x batch entries", IDS, {"lengths": IDS[:2]}),
     ("end at the number of ids", IDS, {"lengths": IDS}),
     ("give their table a padding_id", GRID, {"lengths": IDS}),
+    ("'user' must be 1-D.*a padding_id", NAMED | {"user": GRID}, {"lengths": {"user": IDS}}),
 ]
 
 
@@ -449,6 +469,30 @@ def test_a_conversion_reaches_the_output_and_lasts_with_the_names(hardware, kind
 def test_an_output_type_that_was_chosen_stays(kind):
     module = copy.deepcopy(new(kind, output_dtype=torch.float32)).half()
     assert_same(module(by_name(BAGS)), joined(BAGS))
+
+
+def test_a_virtual_table_keeps_its_rows_in_a_converted_model(hardware):
+    bags = EmbeddingBags([VirtualTable(8, "item")], "none", hardware)
+    optimizer, rows = optim.SGD(bags, lr=1.0), rows_of("item", 8)[IDS] / 7
+    bags.virtual_table("item").write(IDS, rows)
+    output = bags.bfloat16()(IDS.to(hardware))
+    assert_same(output, rows.bfloat16())
+    output.sum().backward()
+    optimizer.step()
+    with pytest.raises(TypeError, match="float64"):
+        bags.double()
+    assert_same(bags.float()(IDS.to(hardware)), rows - 1)
+
+
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float64])
+def test_the_output_has_the_default_type_that_a_model_was_made_under(request, default):
+    """That is how `from_pretrained` gives a model its type."""
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(default)
+    for kind in (EmbeddingBags, QuantizedEmbeddingBags):
+        wanted = torch.float32 if default is torch.float64 else default
+        assert kind([Table(4, 2)])(GRID).dtype == wanted
+        assert kind([Table(4, 2)], output_dtype=torch.float16)(GRID).dtype == torch.float16
 
 
 def test_fbgemms_modules_keep_their_output_type():

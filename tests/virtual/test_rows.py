@@ -143,8 +143,7 @@ def test_what_only_one_kind_of_table_has():
         bags.weights[0]
     with pytest.raises(TypeError, match="'d' is not a VirtualTable"):
         bags.virtual_table("d")
-    with pytest.raises(TypeError, match=r"'v'.*keeps its type"):
-        bags.half()
+    assert [each.dtype for each in bags.half().tables] == [torch.float32, torch.float16]
 
 
 def test_another_optimizer_may_attach_until_there_are_rows():

@@ -66,7 +66,7 @@ class EmbeddingBags(StoringModule):
         pooling: "sum", "mean" or "max" over each bag, or "none" for a row per id.
         feature_tables: for each feature, its table's index or name. By default, one each. The
             keys of a mapping name the features, which otherwise go by their tables' names.
-        output_dtype: the type of the result. By default it is fp32, until `.to()` converts it.
+        output_dtype: the type of the result. By default it is torch's, until `.to()` converts it.
         bad_ids: "raise", or "skip" to treat ids out of range as absent, and count them.
         sparse: without a fused optimizer, give the tables sparse gradients.
     """
@@ -344,13 +344,18 @@ class EmbeddingBags(StoringModule):
         self.convert_rest(convert, self.weight)
         engine, device = self.engine, self.device
         moved = [convert(torch.empty(0, dtype=each.dtype, device=device)) for each in self.tables]
-        tables = [replace(t, dtype=new.dtype) for t, new in zip(self.tables, moved, strict=True)]
+        tables = [  # a virtual table's type is that of its stored rows
+            replace(each, dtype=new.dtype) if isinstance(each, Table) else each
+            for each, new in zip(self.tables, moved, strict=True)
+        ]
+        output_dtype = self.output_dtype
+        if not self.keeps_output_dtype:
+            output_dtype = converted_type(output_dtype, convert, device)
         stays = moved[0].device == device and tuple(tables) == self.tables
         for flat in engine.store.storage.flats if stays else ():
             convert(flat)  # it may work in place, as share_memory() does
         engine.place(tables, moved[0].device)
-        if not self.keeps_output_dtype:
-            self.output_dtype = converted_type(self.output_dtype, convert, device)
+        self.output_dtype = output_dtype
         for parameter in engine.store.parameters() if engine.updater is None and not stays else ():
             if parameter.grad is not None:
                 parameter.grad = convert(parameter.grad)

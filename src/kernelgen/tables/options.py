@@ -57,7 +57,11 @@ def given_names(feature_tables: FeatureTables) -> tuple[str, ...] | None:
 
 
 def output_type(given: torch.dtype | None) -> torch.dtype:
-    return torch.float32 if given is None else float_type("output_dtype", given)
+    """`from_pretrained` gives a model its type by making it under that default."""
+    if given is not None:
+        return float_type("output_dtype", given)
+    default = torch.get_default_dtype()
+    return torch.float32 if default is torch.float64 else default
 
 
 def converted_type(

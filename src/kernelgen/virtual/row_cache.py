@@ -73,12 +73,6 @@ class RowCache:
     @exclusive
     def prepare_move(self, tables: Sequence[AnyTable], device: torch.device) -> dict[int, Tensor]:
         """Take the rows out, if the tables change. Returns what each one's parameter is to show."""
-        for index, rows in self.virtual.items():
-            if tables[index].dtype != rows.table.dtype:
-                raise TypeError(
-                    f"virtual table {rows.name!r} keeps its type, {rows.table.dtype}. To convert "
-                    "it, load its state_dict() into a table of the other type"
-                )
         parameters = parameters_of(self._store.holder)
         for each in self.host.values():
             each.expose_if_replaced(parameters.get(each.name))
