@@ -14,14 +14,17 @@ from kernelgen.tables.layout import Group, StoredTable
 from kernelgen.torch_compat.storage import sliceable
 
 TABLE_ALIGNMENT = 128  # in bytes
-# Exported programs hold these fields by name, so later releases must still read them.
-_DESCRIBED = ("name", "rows", "dim", "padding_id", "padded_bytes", "on_host")
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedTable(StoredTable):
     segment, spare_elements = SEGMENT, SPARE_BYTES
     key_count = 0  # only an update sorts ids by key
+    # Exported programs and served files hold these by name, so later releases must read them.
+    stored: ClassVar[tuple[str, ...]] = (
+        *("name", "rows", "dim", "padding_id", "padded_bytes", "on_host"),
+        *("remapped_ids", "first_remapping"),
+    )
 
     format: RowFormat
     padded_bytes: int  # of a row
@@ -32,11 +35,12 @@ class QuantizedTable(StoredTable):
 
     @classmethod
     def from_described(cls, described: Mapping[str, Any]) -> Self:
-        fields = {name: described[name] for name in _DESCRIBED}
+        fields = {name: described[name] for name in cls.stored}
         return cls(**fields, dtype=torch.uint8, format=format_named(described["format"]))
 
     def described(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _DESCRIBED} | {"format": self.format.name}
+        """As JSON can hold it."""
+        return {name: getattr(self, name) for name in self.stored} | {"format": self.format.name}
 
     @property
     def kind(self) -> Hashable:

@@ -2,13 +2,11 @@
 
 import struct
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from kernelgen.genscript.operators.quantized import prefix_bytes
-from kernelgen.genscript.row_formats import format_named
 from kernelgen.quantized.layout import QuantizedTable
 from kernelgen.tables.first_weights import FirstWeights
 
@@ -19,6 +17,8 @@ NO_ROW = -(2**31)  # the bit of a link that says that its record has no row
 @dataclass(frozen=True, kw_only=True)
 class Section(QuantizedTable):
     """A dense table."""
+
+    stored = (*QuantizedTable.stored, "first_byte")
 
     first_byte: int = 0
 
@@ -34,27 +34,13 @@ class Section(QuantizedTable):
         flat = data.narrow(0, self.first_byte, self.rows * self.padded_bytes)
         return flat.view(self.rows, self.padded_bytes)
 
-    def described(self) -> dict[str, Any]:
-        """As JSON can hold it."""
-        return {name: getattr(self, name) for name in self._stored} | {"format": self.format.name}
-
-    @classmethod
-    def from_described(cls, fields: dict[str, Any]) -> Self:
-        fields = fields | {"format": format_named(fields["format"]), "dtype": torch.uint8}
-        return cls(**fields)
-
-    _stored: ClassVar[tuple[str, ...]] = (
-        *("name", "rows", "dim", "padding_id", "padded_bytes", "first_byte", "on_host"),
-        *("remapped_ids", "first_remapping"),
-    )
-
 
 @dataclass(frozen=True, kw_only=True)
 class KeyedSection(Section):
     """A virtual table. `rows` counts its slots."""
 
     is_keyed = True
-    _stored = (*Section._stored, "first_weights", "draws", "salt", "buckets", "first_pilot")  # noqa: SLF001
+    stored = (*Section.stored, "first_weights", "draws", "salt", "buckets", "first_pilot")
 
     first_weights: FirstWeights
     draws: bool  # or else an id with no row reads as zeros
