@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kernelgen.embedding.engine import Engine
 from kernelgen.embedding.replicas import Replicas, engines_of
@@ -63,8 +63,32 @@ class _WrappedTables:
         return fused
 
 
+class _Refusal:
+    """Stands in for `_WrappedTables` where torch has changed what that builds on."""
+
+    def __init__(self, changed: str) -> None:
+        self._changed = changed
+
+    def refuse(self, _: Engine) -> None:
+        raise RuntimeError(
+            "kernelgen cannot keep fused tables in step under the DistributedDataParallel of "
+            f"torch {torch.__version__}, whose {self._changed} has changed, so they would drift "
+            "apart. Upgrade kernelgen, or train the tables with torch.optim"
+        )
+
+
+_refusals: "weakref.WeakKeyDictionary[nn.Module, _Refusal]" = weakref.WeakKeyDictionary()
+
+
 def install() -> None:
-    watch_wrappers(_watch)
+    watch_wrappers(_watch, _meet_unknown)
+
+
+def _meet_unknown(wrapper: nn.Module, parameters: list[Tensor], changed: str) -> None:
+    """While the wrapper lives, a lookup refuses to train its tables with a fused optimizer."""
+    for engine in engines_of(parameters):
+        refusal = _refusals.setdefault(wrapper, _Refusal(changed))
+        engine.replicas = weakref.WeakMethod(refusal.refuse)
 
 
 def _watch(wrapper: Wrapper) -> _WrappedTables | None:

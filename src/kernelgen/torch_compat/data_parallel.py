@@ -1,5 +1,6 @@
 """`DistributedDataParallel`, which `replicate` also uses, and FSDP."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Collection
 from functools import wraps
@@ -7,9 +8,27 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from kernelgen.torch_compat.tracing import never_compiled, only_inlined
+
+# The methods that are replaced, with their parameters, and what else `Wrapper` needs to find.
+_METHODS = {
+    "_ddp_init_helper": "self parameters expect_sparse_gradient param_to_name_mapping static_graph",
+    "_register_delay_all_reduce_hook": "self bucket_cap_mb param_to_hook_all_reduce device_ids",
+    "_pre_forward": "self inputs kwargs",
+    "_post_forward": "self output",
+}
+_ATTRIBUTES = (
+    "_delay_all_reduce_all_params",
+    "_delay_all_reduce_params",
+    "_join_config",
+    "_set_static_graph",
+    "_use_python_reducer",
+    "mixed_precision",
+    "require_backward_grad_sync",
+)
 
 
 class Wrapper:
@@ -30,7 +49,7 @@ class Wrapper:
     @property
     def parameters(self) -> list[Tensor]:
         """Those that it keeps in step, frozen or not."""
-        return [*self._wrapper._module_parameters, *self._wrapper._delay_all_reduce_params]
+        return _parameters_in_step(self.module)
 
     @property
     def synchronizes(self) -> bool:
@@ -85,33 +104,66 @@ class Watcher(Protocol):
 
 
 _ddp: Any = DistributedDataParallel
-_build_reducer = _ddp._ddp_init_helper
+_build_reducer: Any = getattr(_ddp, "_ddp_init_helper", None)
 _watchers: "weakref.WeakKeyDictionary[nn.Module, Watcher]" = weakref.WeakKeyDictionary()
+_Watch = Callable[[Wrapper], Watcher | None]
+_MeetUnknown = Callable[[nn.Module, list[Tensor], str], None]
 
 
-def watch_wrappers(watch: Callable[[Wrapper], Watcher | None]) -> None:
+def watch_wrappers(watch: _Watch, meet_unknown: _MeetUnknown) -> None:
     """Show each new wrapper to `watch`. If that gives a watcher, it must have called `leave_out`.
 
-    Module hooks would miss `replicate`. The Python reducer's forward is traced, and is not watched.
+    A later torch's wrapper may not be as this file expects. It is then left as it is, and
+    `meet_unknown` gets it, the parameters that it keeps in step, and the name that has changed.
     """
+    for name, expected in _METHODS.items():
+        method = getattr(_ddp, name, None)
+        if not callable(method) or [*inspect.signature(method).parameters] != expected.split():
+            return _report_wrappers(meet_unknown, name)
+    _replace_methods(watch, meet_unknown)
+
+
+def _report_wrappers(meet_unknown: _MeetUnknown, changed: str) -> None:
+    """By public means alone."""
+    set_state = _ddp.__setstate__
+
+    def report(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+        if isinstance(parent, DistributedDataParallel) and name == "module" and module is not None:
+            meet_unknown(parent, _parameters_in_step(module), changed)
+
+    @wraps(set_state)
+    def restore(wrapper: Any, state: Any) -> None:
+        set_state(wrapper, state)
+        report(wrapper, "module", wrapper.module)
+
+    register_module_module_registration_hook(report)
+    _ddp.__setstate__ = restore
+
+
+def _replace_methods(watch: _Watch, meet_unknown: _MeetUnknown) -> None:
+    """Module hooks would miss `replicate`. The Python reducer's traced forward is unwatched."""
     pre_forward, post_forward = _ddp._pre_forward, _ddp._post_forward
     register_delay = _ddp._register_delay_all_reduce_hook
 
     def show(wrapper: Any, *arguments: Any) -> bool:
+        vars(wrapper).pop("_has_watcher", None)  # a copy has the original's
+        if missing := [name for name in _ATTRIBUTES if not hasattr(wrapper, name)]:
+            meet_unknown(wrapper, _parameters_in_step(wrapper.module), missing[0])
+            return False
         if (watcher := watch(Wrapper(wrapper, *arguments))) is not None:
-            _watchers[wrapper] = watcher
-        wrapper._has_watcher = watcher is not None and not wrapper._use_python_reducer
+            _watchers[wrapper], wrapper._has_watcher = watcher, not wrapper._use_python_reducer
         return watcher is not None
 
     @wraps(_build_reducer)
-    def build(wrapper: Any, parameters: Any, are_sparse: Any, names: Any, is_static: bool) -> None:
-        if not show(wrapper, parameters, are_sparse, names):
-            _build_reducer(wrapper, parameters, are_sparse, names, is_static)
+    def build(*arguments: Any, **keywords: Any) -> None:
+        given = inspect.signature(_build_reducer).bind(*arguments, **keywords).arguments
+        if not show(*[*given.values()][:4]):
+            _build_reducer(*arguments, **keywords)
 
     @wraps(register_delay)
     def delay(wrapper: Any, *arguments: Any, **keywords: Any) -> None:
         register_delay(wrapper, *arguments, **keywords)
-        if wrapper._delay_all_reduce_all_params:  # it will build no reducer
+        if getattr(wrapper, "_delay_all_reduce_all_params", True):  # it will build no reducer
             show(wrapper, [], [], {})
 
     @wraps(pre_forward)
@@ -131,6 +183,11 @@ def watch_wrappers(watch: Callable[[Wrapper], Watcher | None]) -> None:
 
     _ddp._has_watcher, _ddp._register_delay_all_reduce_hook = False, delay
     _ddp._ddp_init_helper, _ddp._pre_forward, _ddp._post_forward = build, before, after
+
+
+def _parameters_in_step(module: nn.Module) -> list[Tensor]:
+    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    return [each for name, each in module.named_parameters() if name not in ignored]
 
 
 @never_compiled
