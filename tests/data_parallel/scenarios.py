@@ -4,6 +4,7 @@ import contextlib
 import copy
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -173,13 +174,78 @@ def clipping_beside_shards_takes_any_order():
 
 
 def a_rank_may_skip_the_lookup():
-    def samples(rank, turn):
-        return samples_of(rank, turn) or (None if rank else [])
-
-    compare(samples=samples)
-    compare(cached_model, samples=samples)
+    compare(samples=samples_or_none)
+    compare(cached_model, samples=samples_or_none)
     sweeping = partial(optim.EnsembleRowwiseAdagrad, lr=0.1, step_ema=1, step_swap=1)
-    compare(fuse=sweeping, samples=samples)
+    compare(fuse=sweeping, samples=samples_or_none)
+
+
+def samples_or_none(rank, turn):
+    return samples_of(rank, turn) or (None if rank else [])
+
+
+def a_rank_may_skip_the_lookup_of_chosen_inputs():
+    def wrap(model):
+        def call(samples):
+            loss = wrapped(samples)
+            return SimpleNamespace(backward=partial(loss.backward, inputs=[*model.parameters()]))
+
+        wrapped = DistributedDataParallel(model)
+        return call
+
+    compare(wrap=wrap, samples=samples_or_none)
+
+
+def one_rank_may_ask_for_a_gradient():
+    def wrap(model):
+        def call(samples):
+            loss = wrapped(samples)
+            if dist.get_rank() == 0:
+                torch.autograd.grad(loss, model.head.weight, retain_graph=True)
+            return loss
+
+        wrapped = DistributedDataParallel(model)
+        return call
+
+    compare(wrap=wrap)
+
+
+def a_forward_may_hold_several_steps():
+    """As Lightning's manual optimization does."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+
+    class Stepping(nn.Sequential):
+        def forward(self, ids):
+            for _ in range(2):
+                plain_step(self, optimizer, self[0](ids).sum().backward)
+            return self[0](ids).sum()
+
+    model = Stepping(bags := EmbeddingBags([Table(ranks, 1)]))
+    nn.init.zeros_(bags.weights[0])
+    optimizer, wrapped = optim.SGD(bags, lr=ranks), DistributedDataParallel(model)
+    plain_step(model, optimizer, wrapped(torch.tensor([[rank]])).backward)
+    assert bags.weights[0].tolist() == [[-3]] * ranks
+
+
+def clipping_ignores_where_a_rank_keeps_its_rows():
+    ids = torch.arange(200)
+    bags = EmbeddingBags([VirtualTable(8, "user")])
+    for each in ids.flip(0) if dist.get_rank() else ids:
+        bags.virtual_table("user").write(each[None], torch.zeros(1, 8))
+    optimizer, wrapped = optim.SGD(bags, lr=1.0), DistributedDataParallel(bags)
+    # The squares of two rows sum to halfway between two floats. Even in float64, the other rows
+    # break that tie only if they are added first. A root may hide one tie, so there are eight.
+    tied = torch.zeros(8, len(ids), 8)
+    tied[:, 0, 0], tied[:, 1, :2], tied[:, 2:, 0] = torch.arange(24, 32) / 16, 2.0**-12, 2.0**-27
+    drawn = torch.randn(len(ids), 8, generator=torch.Generator().manual_seed(0))
+    for gradient, order in (*((each, 2) for each in tied), (drawn, 2), (drawn, 1), (drawn, 3)):
+        wrapped(ids[:, None]).backward(gradient)
+        norm = nn.utils.clip_grad_norm_(bags.parameters(), 1.0, order)
+        torch.testing.assert_close(norm, gradient.norm(order))
+        assert_same_bits(norm)
+        optimizer.step()
+    assert_same_bits(state_of(bags))
+    assert on_every_rank(int(bags.engine.store.storage.row_ids[0][0])) == [0, 199]
 
 
 def a_lookup_may_be_recomputed():

@@ -128,6 +128,16 @@ def test_the_state_of_a_backward_pass():
         torch.func.grad(autograd.applier(Watch))(x)
 
 
+def test_a_backward_pass_to_chosen_inputs_is_told_apart():
+    x, found = torch.zeros((), requires_grad=True), []
+    y = x + 1
+    y.register_hook(lambda _: found.append(autograd.backward_reaches_every_leaf()))
+    torch.autograd.grad(y, x)
+    y.backward(inputs=[x])
+    y.backward()
+    assert found == [False, False, True]
+
+
 def test_a_backward_pass_that_fails_drops_its_callbacks():
     def hook(_):
         def callback():

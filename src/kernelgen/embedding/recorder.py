@@ -184,6 +184,11 @@ class Recorder:
         finally:
             self._only = None
 
+    @property
+    def is_among_inputs(self) -> bool:
+        """Whether a `backward(inputs=...)` that names some of the tables is running."""
+        return self._only is not None
+
     def gradient_of(self, index: int) -> GradientTensor | None:
         if self.is_hidden:
             return None

@@ -21,7 +21,7 @@ from kernelgen.embedding.exchange import Message, gather
 from kernelgen.embedding.updater import Updater
 from kernelgen.runtime.devices import is_capturing
 from kernelgen.runtime.faults import FaultRecord
-from kernelgen.torch_compat.autograd import after_backward
+from kernelgen.torch_compat.autograd import after_backward, backward_reaches_every_leaf
 from kernelgen.torch_compat.data_parallel import tensors_in
 from kernelgen.torch_compat.modules import parameters_of
 from kernelgen.torch_compat.tracing import never_compiled, only_inlined
@@ -51,6 +51,7 @@ class Replicas:
         self._joined: weakref.WeakSet[Updater] = weakref.WeakSet()
         self._trained: list[tuple[Engine, FaultRecord]] = []
         self._is_due = False  # a forward pass has asked for an exchange, which has yet to come
+        self._is_in_forward = False  # of one that asks. Lightning may run several steps inside it
         self._queued: Callable[[], object] = lambda: None  # the exchange that a running pass holds
 
     def claim(self, engine: Engine) -> None:
@@ -60,7 +61,7 @@ class Replicas:
 
     def before_forward(self, engines: Sequence[Engine], synchronizes: bool) -> None:
         """`engines` are those whose tables are being trained."""
-        self._trained, self._is_due = [], synchronizes
+        self._trained, self._is_due, self._is_in_forward = [], synchronizes, synchronizes
         for engine in engines:
             assert engine.updater is not None
             engine.refresh()
@@ -75,16 +76,24 @@ class Replicas:
 
     def after_forward(self, output: object) -> None:
         """A rank that has looked nothing up must still take part."""
-        for tensor in tensors_in(output) if self._is_due and self._trained else ():
+        synchronizes, self._is_in_forward = self._is_in_forward, False
+        for tensor in tensors_in(output) if synchronizes and self._trained else ():
             if tensor.grad_fn is not None:
-                tensor.register_hook(self._queue)  # type: ignore[no-untyped-call]
+                tensor.register_hook(self._meet_output)  # type: ignore[no-untyped-call]
+
+    @never_compiled
+    def _meet_output(self, _: Tensor) -> None:
+        """A pass that cannot reach the tables, such as `autograd.grad`, may be one rank's alone."""
+        updaters = (engine.updater for engine, _ in self._trained if engine.updater is not None)
+        if backward_reaches_every_leaf() or any(each.recorder.is_among_inputs for each in updaters):
+            self._queue()
 
     def _meet_batch(self) -> None:
-        if self._is_due:
+        if self._is_due or self._is_in_forward:
             self._queue()
 
     @never_compiled
-    def _queue(self, _: Tensor | None = None) -> None:
+    def _queue(self) -> None:
         if self._queued() is None:
             self._queued = weakref.ref(exchange := partial(self._exchange))
             # Queued twice, it comes after the wrapper's own collectives on every rank.

@@ -13,10 +13,12 @@ _engine: Any = torch.autograd.Variable._execution_engine
 mark_written: Callable[[tuple[Tensor, ...]], None] = torch._C._increment_version
 # Rises with each change in place. A tensor made in inference mode has none, and raises.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
-# These three may only be called during a backward pass.
+# These four may only be called during a backward pass.
 after_backward: Callable[[Callable[[], object]], None] = _engine.queue_callback
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+# False in `autograd.grad` and `backward(inputs=...)`.
+backward_reaches_every_leaf: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
 def applier(function: Any) -> Callable[..., Tensor]:
