@@ -67,7 +67,7 @@ class Header:
 
     @property
     def fault_codes(self) -> list[FaultCodes]:
-        return list(getattr(self.variant, "fault_codes", ()))
+        return list(getattr(self.variant, "fault_codes", None) or ())
 
     @cached_property
     def structs(self) -> list[Struct]:

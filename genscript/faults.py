@@ -1,7 +1,8 @@
 """How a kernel reports bad data without making the host wait."""
 
+from collections.abc import Mapping
 from enum import IntEnum
-from typing import Self
+from typing import Any, Self
 
 from kernelgen.genscript.arguments import Access, Record, Tensor
 from kernelgen.genscript.dtypes import INT64
@@ -36,3 +37,6 @@ class FaultCodes(IntEnum):
         member = int.__new__(cls, code)
         member._value_, member.error, member.message = code, error, message
         return member
+
+    def describe(self, fields: Mapping[str, Any]) -> str:
+        return self.message.format(**fields)

@@ -49,13 +49,16 @@ def swiglu(gate: Rows, up: Rows) -> Value:
 
 
 def cross_entropy(logits: Rows, labels: PerRow, ignore_index: int = -100) -> Value:
-    """Each row's loss. It is 0 where the label is `ignore_index`, and NaN where it is no column."""
+    """Each row's loss. It is 0 where the label is `ignore_index`."""
     shifted = logits - spec.detach(spec.max(logits))
     picked = spec.sum(spec.where(spec.column == labels, shifted, 0))
     loss = spec.log(spec.sum(spec.exp(shifted))) - picked
     is_column = (labels >= 0) & (labels < spec.width) & (labels == spec.floor(labels))
     is_ignored = labels == ignore_index
-    return spec.where(is_ignored, 0, loss * spec.where(is_column | is_ignored, 1, math.nan))
+    is_valid = is_column | is_ignored
+    spec.require(is_valid, "a label must be a column of logits or ignore_index", labels, IndexError)
+    # On an accelerator the error comes later, so until then the row must not look right.
+    return spec.where(is_ignored, 0, loss * spec.where(is_valid, 1, math.nan))
 
 
 def quantize_rows(x: Rows, fp8: bool = False) -> tuple[Value, Value]:

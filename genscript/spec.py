@@ -20,6 +20,7 @@ from kernelgen.genscript.rules.expressions import (
     apply,
     lift,
     reduce_row,
+    require,
     with_gradient,
 )
 from kernelgen.genscript.rules.functions import (
@@ -74,6 +75,7 @@ __all__ = [
     "minimum",
     "norm",
     "optimizer",
+    "require",
     "round",
     "rsqrt",
     "sigmoid",
@@ -169,7 +171,7 @@ def sum(x: Value) -> Value:
 
 def mean(x: Value) -> Value:
     """The mean over a row."""
-    return sum(x) * (1 / width)
+    return expressions.divide_by_shared(sum(x), width)
 
 
 def max(x: Value) -> Value:

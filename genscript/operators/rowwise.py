@@ -1,12 +1,15 @@
 """Row operators: the argument lists and signatures of a traced `@spec.rowwise` function."""
 
+import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import Any
 
 from kernelgen.genscript.arguments import Access, Argument, Entry, Limit, Scalar, Tensor
 from kernelgen.genscript.dtypes import BOOL, FLOATS, FP32, INDICES, INT8, INT64, UINT8, DType
 from kernelgen.genscript.errors import SpecError
+from kernelgen.genscript.faults import FAULT_ARGUMENT, FaultCodes
 from kernelgen.genscript.hashing import hash_spec
 from kernelgen.genscript.row_operators import BUILT_IN
 from kernelgen.genscript.rules.model import identifier
@@ -19,6 +22,14 @@ MAX_WIDTH = 2**30
 MAX_COUNTED_WIDTH = 2**24  # `spec.column` is an fp32 number
 
 _SHAPES = {Role.ROWS: ("rows", "width"), Role.COLUMNS: ("width",), Role.PER_ROW: ("rows",)}
+
+
+class RequirementCodes(FaultCodes):
+    """The base of a form's faults. The position is a row, and the value holds an fp32's bits."""
+
+    def describe(self, fields: Mapping[str, Any]) -> str:
+        (got,) = struct.unpack("f", struct.pack("i", fields["value"]))
+        return f"{self.message}, got {got:.8g} in row {fields['position']}"
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,16 @@ class RowOperator:
     def tensors(self) -> list[Input]:
         return [each for each in self.form.inputs if each.role.is_tensor]
 
+    @cached_property
+    def fault_codes(self) -> type[FaultCodes] | None:
+        """One for each `spec.require`, from 1."""
+        members = {
+            f"REQUIREMENT_{code}": (code, each.error, each.message)
+            for code, each in enumerate(self.form.forward.requirements, 1)
+        }
+        new_enum: Any = RequirementCodes
+        return new_enum("FaultCode", members) if members else None
+
     def variant(self, **dtypes: DType) -> "RowKernels":
         return RowKernels(self, tuple(dtypes[each.argument] for each in self.tensors))
 
@@ -53,6 +74,7 @@ class RowOperator:
             {each.argument: TypeOf(each.argument, INPUT_TYPES) for each in self.tensors},
             parameters=tuple(each.argument for each in self.form.inputs),
             results=tuple(map(Result, results)),
+            faults=self.fault_codes,
         )
 
     @cached_property
@@ -66,7 +88,9 @@ class RowOperator:
             *(result.flag for result in results),
         )
         name = f"{forward.name}_backward"
-        return replace(forward, name=name, parameters=parameters, results=tuple(results))
+        return replace(
+            forward, name=name, parameters=parameters, results=tuple(results), faults=None
+        )
 
 
 @dataclass(frozen=True)
@@ -92,6 +116,10 @@ class RowKernels(Variant):
     @property
     def form(self) -> Form:
         return self.of.form
+
+    @property
+    def fault_codes(self) -> type[FaultCodes] | None:
+        return self.of.fault_codes
 
     @property
     def kernels(self) -> list[tuple[Entry, Kernel]]:
@@ -125,6 +153,7 @@ class RowKernels(Variant):
         ]
         saved = [Tensor("saved", FP32, (len(form.saved), "rows"))] * bool(form.saved)
         results += [replace(each, access=Access.OUTPUT) for each in saved]
+        results += [FAULT_ARGUMENT] * bool(self.fault_codes)
         most = MAX_COUNTED_WIDTH if form.counts_columns else MAX_WIDTH
         message = f"a row must have 1 to {most:,} elements, got {{width:,}}"
         limits = (Limit(f"0 < width <= {most}", message),)

@@ -44,7 +44,7 @@ _RULES: dict[str, Sequence[Callable[..., Value] | None]] = {
     "add": (lambda d, y, a, b: d, lambda d, y, a, b: d),
     "subtract": (lambda d, y, a, b: d, lambda d, y, a, b: -d),
     "multiply": (lambda d, y, a, b: d * b, lambda d, y, a, b: d * a),
-    "divide": (lambda d, y, a, b: d / b, lambda d, y, a, b: -d * y / b),
+    "divide": (lambda d, y, a, b: d / b, lambda d, y, a, b: -(d / b) * y),
     "remainder": (lambda d, y, a, b: d, lambda d, y, a, b: -d * (a // b)),
     "power": (_of_base, _of_exponent),
     "negative": (lambda d, y, a: -d,),

@@ -1,6 +1,7 @@
 """Traced values: the expressions that a spec's code builds when it is called."""
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from numbers import Integral, Real
@@ -78,7 +79,7 @@ class Value:
 
     def __truediv__(self, other: Operand) -> "Value":
         if self.rank is Rank.ELEMENT and lift(other).rank is not Rank.ELEMENT:
-            return self * apply("divide", 1.0, other)  # one division a row, not one an element
+            return divide_by_shared(self, other)
         return apply("divide", self, other)
 
     def __rtruediv__(self, other: Operand) -> "Value":
@@ -159,12 +160,56 @@ class Value:
     def __getitem__(self, _: object) -> NoReturn:
         raise SpecError("a traced value stands for every element at once, so it cannot be indexed")
 
+    def __iter__(self) -> NoReturn:
+        raise SpecError(
+            "Python's `for`, `sum`, `max` and `min` cannot go through a traced value's elements. "
+            "Use spec.sum, spec.max or spec.min"
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Overridden(Value):
     """A node whose gradient is written by hand: each source gets a function of the node's own."""
 
     gradients: tuple[tuple[Value, Callable[[Value], Operand]], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Requirement:
+    """A row operator's forward reports a fault, with the value `got`, for a row that breaks it."""
+
+    is_broken: Value
+    got: Value
+    message: str
+    error: type[Exception]
+
+
+# Those of the row operator that is being traced. It is None in an optimizer.
+REQUIREMENTS: ContextVar[list[Requirement] | None] = ContextVar("requirements", default=None)
+
+
+def divide_by_shared(value: Value, divisor: Operand) -> Value:
+    """An optimizer multiplies by the inverse, which it finds once for many values.
+
+    A row operator divides, since its results get compared and rounded, and 41 * (1 / 41) < 1.
+    """
+    if REQUIREMENTS.get() is None:
+        return value * apply("divide", 1.0, divisor)
+    return apply("divide", value, divisor)
+
+
+def require(
+    condition: Operand, message: str, got: Operand, error: type[Exception] = ValueError
+) -> None:
+    """Raise `error` for a row where `condition` is false, with the message, the row and `got`."""
+    if (requirements := REQUIREMENTS.get()) is None:
+        raise SpecError("only a row operator can use spec.require")
+    if not (isinstance(message, str) and isinstance(error, type) and issubclass(error, Exception)):
+        raise SpecError("require takes a condition, a message, a value and an exception's type")
+    is_broken, shown = lift(condition) == 0, convert(lift(got), Kind.FLOAT)
+    if Rank.ELEMENT in (is_broken.rank, shown.rank):
+        raise SpecError("require takes one value per row; reduce with spec.min or spec.max first")
+    requirements.append(Requirement(is_broken, shown, message, error))
 
 
 def _not_a_number(takers: str) -> str:

@@ -5,6 +5,7 @@ import itertools
 import math
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -16,9 +17,11 @@ from kernelgen.genscript.rules.derivative import Derivative
 from kernelgen.genscript.rules.expressions import (
     COLUMN,
     REDUCTIONS,
+    REQUIREMENTS,
     STEP,
     Kind,
     Rank,
+    Requirement,
     Value,
     broadcast,
     convert,
@@ -114,6 +117,7 @@ class Kernel:
     unfused: frozenset[Value]
     uniform_values: list[Value]
     stages: list[Stage]
+    requirements: Sequence[Requirement]
 
     def stores_to(self, role: str) -> list[Store]:
         return [store for store in self.stores if store.role is Role[role.upper()]]
@@ -163,7 +167,7 @@ class RowSpec:
         for name, parameter in inspect.signature(self.function).parameters.items():
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise SpecError(f"each parameter needs a name of its own, unlike {parameter}")
-            self._parse_parameter(name, hints.get(name))
+            self._parse_parameter(name, hints.get(name), parameter.default)
         required = (each for name, each in self.inputs.items() if name not in self.optional)
         first = next((each for each in required if each.role is Role.ROWS), None)
         if first is None:
@@ -175,11 +179,11 @@ class RowSpec:
                 f"is {MOST_FORMS}. Split it up"
             )
 
-    def _parse_parameter(self, name: str, annotation: object) -> None:
+    def _parse_parameter(self, name: str, annotation: object, default: object) -> None:
         for declared, role in _ROLES.items():
             if annotation in (declared, declared | None):
                 self.inputs[name] = Input(name, role)
-                self.optional += [name] * (annotation != declared)
+                self.optional += [name] * (annotation != declared or default is None)
                 return
         if annotation is bool:
             self.switches[name] = (False, True)
@@ -203,12 +207,19 @@ class RowSpec:
         values, keywords = call.args, call.kwargs
 
         def run() -> Form:
-            return _trace(self.function(*values, **keywords), leaves, vocabulary)
+            requirements: list[Requirement] = []
+            REQUIREMENTS.set(requirements)
+            return _trace(self.function(*values, **keywords), leaves, requirements, vocabulary)
 
-        return watch(run, self.function.__code__, self.name, vocabulary)
+        return watch(lambda: copy_context().run(run), self.function.__code__, self.name, vocabulary)
 
 
-def _trace(returned: object, leaves: Mapping[Input, Value], vocabulary: Vocabulary) -> Form:
+def _trace(
+    returned: object,
+    leaves: Mapping[Input, Value],
+    requirements: list[Requirement],
+    vocabulary: Vocabulary,
+) -> Form:
     tensors = {leaf: each for each, leaf in leaves.items() if each.role.is_tensor}
     derivative = Derivative(tensors)
     outputs, stores, seeds = [], [], []
@@ -219,27 +230,34 @@ def _trace(returned: object, leaves: Mapping[Input, Value], vocabulary: Vocabula
         outputs.append(Output(f"out{index}", role, dtype, has_gradient))
         stores.append(Store(f"out{index}", role, value))
         seeds += [(value, role.leaf(f"d_out{index}"))] * has_gradient
+    checked = _checked(requirements)
     found = derivative.gradients(seeds)
+    if len(_checked(requirements)) > len(checked):
+        raise SpecError("spec.require checks the forward, so a gradient cannot use it")
     differentiable = {each: found[leaf] for leaf, each in tensors.items() if leaf in found}
     gradients = [Store(each.gradient, each.role, value) for each, value in differentiable.items()]
     roots = [store.value for store in (*stores, *gradients)]
-    if STEP in set(in_order(roots)):
+    if STEP in set(in_order(roots + checked)):
         raise SpecError("only an optimizer has a spec.step. Take an int parameter instead")
     reduced = dict.fromkeys(v for v in in_order(roots[: len(stores)]) if v.op in REDUCTIONS)
     later = in_order(roots[len(stores) :], known=reduced)
     read = {*roots[len(stores) :], *(operand for value in later for operand in value.operands)}
     saved = [value for value in reduced if value in read]
-    unfused = never_fused(in_order(roots))
+    unfused = never_fused(in_order(roots + checked))
     return Form(
         tuple(leaves),
         tuple(outputs),
         isinstance(returned, tuple),
         tuple(differentiable),
-        repr(describe_graph(roots)),
-        _kernel(stores, vocabulary, unfused),
+        repr(describe_graph(roots + checked) + [(r.message, r.error) for r in requirements]),
+        _kernel(stores, vocabulary, unfused, requirements=requirements),
         _kernel(gradients, vocabulary, unfused, saved) if gradients else None,
         saved,
     )
+
+
+def _checked(requirements: Sequence[Requirement]) -> list[Value]:
+    return [value for each in requirements for value in (each.is_broken, each.got)]
 
 
 def _results(
@@ -264,11 +282,12 @@ def _kernel(
     vocabulary: Vocabulary,
     unfused: frozenset[Value],
     saved: Sequence[Value] = (),
+    requirements: Sequence[Requirement] = (),
 ) -> Kernel:
-    roots, known = [store.value for store in stores], frozenset(saved)
+    roots, known = [store.value for store in stores] + _checked(requirements), frozenset(saved)
     values = in_order(roots, known=known)
     loaded = [value for value in values if not value.operands and value.rank > Rank.UNIFORM]
     wanted = [*loaded, *saved, *worth_naming(values, (), vocabulary.variables)]
     names = name_values(in_order(roots), list(dict.fromkeys(wanted)), [vocabulary])
     uniform = [value for value in values if value.rank is Rank.UNIFORM and value in names]
-    return Kernel(stores, names, unfused, uniform, stages_of(roots, names, known))
+    return Kernel(stores, names, unfused, uniform, stages_of(roots, names, known), requirements)

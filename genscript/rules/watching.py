@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 # The modules whose frames are not the user's.
 _LANGUAGE = tuple(f"kernelgen.genscript.{name}" for name in ("rules.", "spec", "dtypes"))
+_LIBRARIES = ("torch.", "numpy.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,4 +72,4 @@ def _name_of_result(frame: FrameType) -> str:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return not str(frame.f_globals.get("__name__")).startswith(_LANGUAGE)
+    return not str(frame.f_globals.get("__name__")).startswith(_LANGUAGE + _LIBRARIES)

@@ -75,12 +75,24 @@ def test_cross_entropy_with_masked_logits_and_ignored_labels(width, device):
     check_cross_entropy(width, device)
 
 
-def test_a_label_out_of_range_or_a_nan_spoils_its_own_row(device):
-    logits, labels = torch.zeros(5, 8, device=device), torch.tensor([8, -1, 2**32, 0, 3])
+@pytest.mark.parametrize(("label", "shown"), [(8, "8"), (-1, "-1"), (2**32, "4.2949673e.09")])
+def test_a_label_out_of_range_raises_once(label, shown, device):
+    logits, labels = torch.zeros(2, 70, 8, device=device), torch.zeros(2, 70, dtype=torch.int64)
+    labels[1, 65] = label
+    with pytest.raises(IndexError, match=f"^a label must be .*, got {shown} in row 135$"):
+        rowwise.cross_entropy(logits, labels.to(device))
+        rowwise.check()
+    losses = rowwise.cross_entropy(logits, labels.to(device) * 0)
+    rowwise.check()
+    torch.testing.assert_close(losses.cpu(), torch.full((2, 70), math.log(8)))
+
+
+def test_a_nan_spoils_its_own_row(device):
+    logits, labels = torch.zeros(5, 8, device=device), torch.tensor([7, 1, 2, 0, 3])
     logits[3, 5] = math.nan
     losses = rowwise.cross_entropy(logits.requires_grad_(), labels.to(device))
     losses.sum().backward()
-    assert losses[:4].isnan().all() and logits.grad[:4].isnan().all()
+    assert losses[3].isnan() and logits.grad[3].isnan().all()
     assert losses[4].item() == pytest.approx(math.log(8)) and logits.grad[4].isfinite().all()
 
 
@@ -91,7 +103,7 @@ def test_quantize_rows(fp8, device):
     codes, scale = (each.cpu() for each in rowwise.quantize_rows(x.to(device), fp8=fp8))
     largest = x.abs().amax(1) / (448 if fp8 else 127)
     torch.testing.assert_close(scale, largest.clamp(min=2**-126), rtol=1e-6, atol=0)
-    scaled = x * (1 / scale[:, None])
+    scaled = x / scale[:, None]
     expected = scaled.to(torch.float8_e4m3fn) if fp8 else scaled.round().to(torch.int8)
     assert codes.dtype is expected.dtype and torch.equal(codes.float(), expected.float())
 

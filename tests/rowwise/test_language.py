@@ -104,6 +104,44 @@ def test_results_that_are_inputs_or_the_same_in_every_row(device):
 
 
 @spec.rowwise
+def quotients(x: spec.Rows, n: spec.PerRow):
+    return spec.floor(x / n), x / spec.max(x), spec.mean(x), spec.floor(spec.column / 41)
+
+
+def test_a_quotient_that_fp32_can_hold_is_exact(device):
+    n = torch.cat([torch.arange(1.0, 100), torch.tensor([2.0**-140])])  # its inverse overflows
+    found = quotients(n[:, None].expand(-1, 82).to(device), n.to(device))
+    floors, shares, means, groups = (each.cpu() for each in found)
+    assert (floors == 1).all() and (shares == 1).all() and torch.equal(means, n)
+    assert (groups == torch.arange(82) // 41).all()
+
+
+@spec.rowwise
+def guarded(x: spec.Rows, most: float):
+    spec.require(most > 0, "most must be positive", most)
+    spec.require(spec.max(x) <= most, 'x must be "{small}"', spec.max(x), OverflowError)
+    return x * 2
+
+
+def test_each_requirement_has_its_own_error(device):
+    x = torch.zeros(3, 1100)
+    x[2, 1050] = 2.5
+    assert torch.equal(guarded(x.to(device), 3).cpu(), x * 2)
+    with pytest.raises(OverflowError, match=re.escape('x must be "{small}", got 2.5 in row 2')):
+        guarded(x.to(device), 1)
+        rowwise.check()
+    with pytest.raises(ValueError, match="most must be positive, got 0 in row 0"):
+        guarded(x[:1].to(device), 0)
+        rowwise.check()
+
+
+def test_a_compiled_call_keeps_its_requirements():
+    compiled = torch.compile(guarded, backend="aot_eager", fullgraph=True)
+    with pytest.raises(OverflowError, match="got 4 in row 1"):
+        compiled(torch.tensor([[0.0], [4]], requires_grad=True), 1.0)
+
+
+@spec.rowwise
 def normalize(x: spec.Rows):
     return x / spec.maximum(spec.norm(x), 1e-3)
 
@@ -198,6 +236,9 @@ def define(parameters, body):
     [
         ("x: spec.Rows", "return x if x > 0 else -x", 4, "Use spec.where"),
         ("x: spec.Rows", "return torch.tanh(x)", 4, "torch's functions cannot take it"),
+        ("x: spec.Rows", "return torch.nn.functional.silu(x)", 4, "torch's functions cannot"),
+        ("x: spec.Rows", "return x / sum(x)", 4, "Use spec.sum"),
+        ("x: spec.Rows", "spec.require(x > 0, 'no', 1)", 4, "one value per row"),
         ("x: spec.Rows", "return x.mean()", 4, "a traced value has no 'mean'"),
         ("x: spec.Rows", "return spec.max(spec.sum(x))", 4, "has no elements"),
         ("x: spec.Rows", "return x.to('bf16') * 2", 4, "it must come last"),
@@ -220,6 +261,11 @@ def test_a_mistake_is_reported_at_its_line(parameters, body, line, message):
 def test_parameters_do_not_collide_with_each_others_gradients():
     mine = define("x: spec.Rows, new_x: spec.Rows, d_x: spec.Columns", "return x * new_x * d_x")
     check(mine, lambda a, b, c: a * b * c, (*torch.randn(2, 3, 4), torch.randn(4)), "cpu")
+
+
+def test_a_default_of_none_makes_a_parameter_optional():
+    mine = define("x: spec.Rows, w: spec.Columns = None", "return x if w is None else x * w")
+    assert torch.equal(mine(X), X) and torch.equal(mine(X, torch.full((4,), 3.0)), X * 3)
 
 
 def test_a_spec_can_be_defined_again():

@@ -25,6 +25,7 @@ from tests.simulation import forget_chosen_kernels
 def everything(x: spec.Rows, mask: spec.Rows, weight: spec.Columns, labels: spec.PerRow, n: int):
     y = layer_norm(spec.where(mask, spec.erf(x) ** 3, spec.log1p(x) ** x), weight)
     loss = spec.log(spec.max(y * (spec.column == labels)) + n % 2)
+    spec.require(labels < spec.max(x), "too large", labels)
     return y, loss, y.to("fp8"), y.to("int8"), loss.to("int64")
 
 

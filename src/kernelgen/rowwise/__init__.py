@@ -5,9 +5,11 @@ from typing import Any
 
 from kernelgen import spec
 from kernelgen.genscript import row_operators
+from kernelgen.runtime.row_functions import check
 
 __all__ = [
     "add_rms_norm",
+    "check",
     "cross_entropy",
     "gated_rms_norm",
     "layer_norm",

@@ -102,7 +102,7 @@ class FaultRecord:
         self._flag.value = 0
         if fault["code"]:
             kind = self._codes(fault["code"])  # type: ignore[call-arg]
-            raise kind.error(kind.message.format(**fault, **self._details(fault["subject"])))
+            raise kind.error(kind.describe({**fault, **self._details(fault["subject"])}))
 
 
 class _Lease(dict[torch.device, FaultRecord]):

@@ -17,6 +17,7 @@ from kernelgen.genscript.rules.model import Switch
 from kernelgen.genscript.rules.row_spec import Role, RowSpec
 from kernelgen.runtime.checks import check_any
 from kernelgen.runtime.conform import check_tensor
+from kernelgen.runtime.dispatch import monitor_for
 from kernelgen.runtime.functions import Function
 from kernelgen.runtime.loader import torch_dtype
 
@@ -41,6 +42,13 @@ def row_function(function: Callable[..., Any]) -> Callable[..., Any]:
         return forms[tuple(key)].call(arguments)
 
     return _with_parameters_of(function, run)
+
+
+def check() -> None:
+    """Wait for the devices, and raise if one of this thread's calls broke a `spec.require`."""
+    for form in list(_registered.values()):
+        if codes := form.operator.fault_codes:
+            monitor_for(codes).check()
 
 
 def _chosen(name: str, value: Any, values: tuple[Any, ...]) -> Any:
