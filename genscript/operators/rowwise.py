@@ -84,6 +84,7 @@ class RowOperator:
         parameters = (
             *forward.parameters,
             *(f"d_{each.argument}" for each in form.outputs if each.has_gradient),
+            *(each.used_flag for each in form.outputs if each.has_gradient),
             *["saved"] * bool(form.saved),
             *(result.flag for result in results),
         )
@@ -165,6 +166,7 @@ class RowKernels(Variant):
             for each in form.outputs
             if each.has_gradient
         ]
+        flags = [Scalar(each.used_flag, INT64) for each in form.outputs if each.has_gradient]
         gradients = [
             Tensor(each.gradient, self.type_of(each), _SHAPES[each.role], Access.MUTATE, True)
             for each in form.differentiable
@@ -172,7 +174,7 @@ class RowKernels(Variant):
         backward = Entry(
             "backward",
             "The gradients of the inputs. One that is absent is not written.",
-            (*inputs, *incoming, *saved, *gradients),
+            (*inputs, *incoming, *flags, *saved, *gradients),
             workspace=bool(form.backward.stores_to("columns")),
             limits=limits,
         )

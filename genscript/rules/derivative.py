@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial, reduce
 from operator import add
+from typing import NamedTuple
 
 from kernelgen.genscript.rules.expressions import (
     WIDTH,
@@ -62,6 +63,14 @@ _RULES: dict[str, Sequence[Callable[..., Value] | None]] = {
 }
 
 
+class Seed(NamedTuple):
+    """A result, with its gradient. That is zeros where `is_used` is 0."""
+
+    result: Value
+    gradient: Value
+    is_used: Value
+
+
 class Derivative:
     """Differentiates with respect to some leaves."""
 
@@ -73,14 +82,17 @@ class Derivative:
         """Whether a gradient can pass from it to an input."""
         return value in self._inputs or any(self.varies(each) for each, _ in _edges(value))
 
-    def gradients(self, seeds: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
-        """The gradient of each input that has one, given results with theirs.
+    def gradients(self, seeds: Sequence[Seed]) -> dict[Value, Value]:
+        """The gradient of each input that has one.
 
         That of a per-element input is for one row, even if all rows share the input.
         """
         terms: dict[Value, list[Value]] = defaultdict(list)
-        for result, gradient in seeds:
-            terms[result].append(gradient)
+        feeds: dict[Value, list[Seed]] = defaultdict(list)
+        for seed in seeds:
+            terms[seed.result].append(seed.gradient)
+            for value in self._in_order([seed.result]):
+                feeds[value].append(seed)
         found = {}
         for value in reversed(self._in_order(list(terms))):
             total = _total(terms[value], value.rank)
@@ -88,7 +100,12 @@ class Derivative:
                 found[value] = broadcast(total, value.rank)
             for operand, rule in _edges(value):
                 if self.varies(operand):
-                    terms[operand].append(rule(total))
+                    term, own = rule(total), feeds[value]
+                    leaves_branch = operand in self._inputs or len(own) < len(feeds[operand])
+                    if leaves_branch and len(own) < len(seeds):
+                        # An unused result's zeros would become NaN at an infinite slope.
+                        term = where(reduce(add, (seed.is_used for seed in own)), term, 0)
+                    terms[operand].append(term)
         return found
 
     def _in_order(self, roots: list[Value]) -> list[Value]:

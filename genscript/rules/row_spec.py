@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 from kernelgen.genscript.dtypes import FLOATS, FP32, FP64, DType
 from kernelgen.genscript.errors import SpecError
-from kernelgen.genscript.rules.derivative import Derivative
+from kernelgen.genscript.rules.derivative import Derivative, Seed
 from kernelgen.genscript.rules.expressions import (
     COLUMN,
     REDUCTIONS,
@@ -97,6 +97,11 @@ class Output:
     role: Role
     dtype: DType | Input  # an input stands for its type, or for fp32 if that is no float
     has_gradient: bool
+
+    @property
+    def used_flag(self) -> str:
+        """Tells backward whether the loss depends on this result."""
+        return f"{self.argument}_used"
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,7 +234,8 @@ def _trace(
         has_gradient = (isinstance(dtype, Input) or dtype in FLOATS) and derivative.varies(value)
         outputs.append(Output(f"out{index}", role, dtype, has_gradient))
         stores.append(Store(f"out{index}", role, value))
-        seeds += [(value, role.leaf(f"d_out{index}"))] * has_gradient
+        is_used = Role.INT.leaf(outputs[-1].used_flag)
+        seeds += [Seed(value, role.leaf(f"d_out{index}"), is_used)] * has_gradient
     checked = _checked(requirements)
     found = derivative.gradients(seeds)
     if len(_checked(requirements)) > len(checked):

@@ -165,6 +165,36 @@ def test_unused_results_and_frozen_inputs(device):
     assert torch.equal(residual.grad, torch.ones_like(residual))
 
 
+@spec.rowwise
+def with_statistics(x: spec.Rows, weight: spec.Columns):
+    h = x * weight
+    root = spec.sqrt(spec.sum(h * h))
+    return h * 2, root, spec.log(root) + spec.sum(spec.log(abs(x)))
+
+
+def check_unused_results(operator, device):
+    x = torch.zeros(2, 5, device=device, requires_grad=True)
+    weight = torch.full((5,), 3.0, device=device, requires_grad=True)
+    operator(x, weight).sum().backward()
+    assert (x.grad == 6).all() and (weight.grad == 0).all()
+
+
+def test_an_unused_result_with_an_infinite_slope_adds_nothing(device):
+    def reference(x, weight):
+        return ((x * weight).norm(dim=1).log() + x.abs().log().sum(1),)
+
+    check_unused_results(lambda *inputs: with_statistics(*inputs)[0], device)
+    inputs = torch.rand(3, 5) + 1, torch.randn(5)
+    check(lambda *inputs: with_statistics(*inputs)[2], reference, inputs, device)
+
+
+def test_nor_does_one_that_a_compiled_function_drops():
+    first = torch.compile(
+        lambda x, w: with_statistics(x, w)[0], backend="aot_eager", fullgraph=True
+    )
+    check_unused_results(first, "cpu")
+
+
 def test_only_inputs_and_per_row_values_are_saved():
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((6, 50), 50, 50)]
     saved = []

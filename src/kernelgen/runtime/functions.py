@@ -71,6 +71,7 @@ class Function(Dispatcher):
             tensors += [results[name] for name in self._saved]
             ctx.mark_non_differentiable(*[results[name] for name in self._constant])
         ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
 
     def gradients(
         self, ctx: Any, needs: Sequence[bool], incoming: Sequence[Tensor | None]
@@ -129,7 +130,6 @@ class _Recorded(torch.autograd.Function):
         results = function.run(values)
         ctx.function = function
         function.save_inputs(ctx, values, results)
-        ctx.set_materialize_grads(False)
         return results
 
     @staticmethod

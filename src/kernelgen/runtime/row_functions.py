@@ -135,7 +135,8 @@ class _FormFunction:
             given[result.flag] = name in wanted
         first = given[form.inputs[0].argument]
         for output in form.outputs:
-            if output.has_gradient and given[f"d_{output.argument}"] is None:  # it was not used
+            given[output.used_flag] = int(given[f"d_{output.argument}"] is not None)
+            if output.has_gradient and not given[output.used_flag]:
                 types = {name: _TYPES.index(given[name].dtype) for name in signature.choices}
                 variant = self.operator.variant(**{n: INPUT_TYPES[at] for n, at in types.items()})
                 zero = first.new_zeros((), dtype=torch_dtype(variant.type_of(output)))
