@@ -5,6 +5,7 @@ from enum import Enum
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from kernelgen import EmbeddingBags, Table, optim, rowwise, spec
 from tests.rowwise import oracle
@@ -156,6 +157,14 @@ def test_a_second_derivative_is_refused():
     (gradient,) = torch.autograd.grad(normalize(x).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         (gradient.square().sum() + x.sum()).backward()
+
+
+def test_a_tangent_is_refused_and_not_dropped():
+    x = torch.randn(3, 8)
+    with forward_ad.dual_level():
+        assert_near(normalize(x), torch.nn.functional.normalize(x.double()))
+        with pytest.raises(NotImplementedError, match="forward mode"):
+            normalize(forward_ad.make_dual(x, x))
 
 
 def test_unused_results_and_frozen_inputs(device):

@@ -11,7 +11,7 @@ from kernelgen.genscript.signatures import Signature
 from kernelgen.runtime.dispatch import Dispatcher, Values, getter
 from kernelgen.runtime.operators import define_differentiable_operator, define_operator
 from kernelgen.runtime.shapes import Arguments
-from kernelgen.torch_compat.tracing import is_tracing
+from kernelgen.torch_compat.tracing import in_forward_mode, is_tracing
 
 # Takes `wanted`, the names of the inputs that need a gradient, then by name the call's arguments
 # and each result's gradient as `d_<result>`, which may be None. Gives gradients by input name.
@@ -53,7 +53,10 @@ class Function(Dispatcher):
     def call(self, **arguments: Any) -> Any:
         if is_tracing():
             return self._trace(arguments)
-        if self._minds_gradients and wants_gradient(self._tensors_in(arguments)):
+        # Autograd refuses a tangent that it is shown. A direct call would drop it.
+        if self._minds_gradients and (
+            wants_gradient(self._tensors_in(arguments)) or (self._backward and in_forward_mode())
+        ):
             self._require_backward()
             apply: Any = _Recorded.apply
             return apply(self, *self.in_order(arguments))

@@ -13,6 +13,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
     _TorchDispatchModeKey,
 )
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -30,6 +31,11 @@ def is_tracing() -> bool:
             "torch.jit.trace cannot record kernelgen's kernels. Use torch.export or torch.compile"
         )
     return _is_torch_function_mode_enabled() and _is_tracing_before_dispatch()
+
+
+def in_forward_mode() -> bool:
+    """Whether a tensor may carry a tangent, which `requires_grad` does not show."""
+    return forward_ad._current_level >= 0
 
 
 def refuse_tracing(subject: str) -> None:
