@@ -118,18 +118,6 @@ class QuantizedEmbeddingBags(QuantizedModule):
             self.engine.refresh()
         return self.engine.device
 
-    @property
-    def skipped_ids(self) -> int:
-        """How many ids `bad_ids="skip"` has left out. Waits for the device."""
-        return self.engine.faults.skipped
-
-    def table_index(self, table: int | str) -> int:
-        return index_of(table, self._indices)
-
-    def check(self) -> None:
-        """Wait for the device, and raise if a kernel found a bad id or offset."""
-        self.engine.faults.check()
-
     def dequantize(self, table: int | str) -> Tensor:
         """The fp32 values of a table's stored rows."""
         index = self.table_index(table)

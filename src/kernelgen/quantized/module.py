@@ -5,12 +5,14 @@ import torch
 from kernelgen.quantized import torch_ops
 from kernelgen.quantized.lookups import Lookups
 from kernelgen.tables.inputs import ForIds, Ids, Output, are_flat, arranged, flat_batch
+from kernelgen.tables.options import index_of
 from kernelgen.torch_compat.modules import StoringModule
 from kernelgen.torch_compat.tracing import is_tracing
 
 
 class QuantizedModule(StoringModule):
     engine: Lookups
+    _indices: dict[str, int]
 
     def forward(
         self,
@@ -40,3 +42,15 @@ class QuantizedModule(StoringModule):
     @property
     def output_dtype(self) -> torch.dtype:
         return self.engine.options.output_dtype
+
+    @property
+    def skipped_ids(self) -> int:
+        """How many ids of dense tables `bad_ids="skip"` has left out. Waits for the device."""
+        return self.engine.faults.skipped
+
+    def table_index(self, table: int | str) -> int:
+        return index_of(table, self._indices)
+
+    def check(self) -> None:
+        """Wait for the device, and raise if a kernel found a bad id or offset."""
+        self.engine.faults.check()

@@ -24,7 +24,6 @@ from kernelgen.runtime.interrupts import finishing, uninterrupted
 from kernelgen.stores.manifest import StoreError, UnknownCommit
 from kernelgen.stores.tensors import host_ids
 from kernelgen.tables.checkpoint import refuse_checkpoint
-from kernelgen.tables.options import index_of
 from kernelgen.torch_compat.modules import Loading
 
 _KEY = "weights"
@@ -78,18 +77,6 @@ class ServingBags(QuantizedModule):
     def nbytes(self) -> int:
         """Its size, with the room that it keeps for changes."""
         return self.engine.image.header.size
-
-    @property
-    def skipped_ids(self) -> int:
-        """How many ids of dense tables `bad_ids="skip"` has left out. Waits for the device."""
-        return self.engine.faults.skipped
-
-    def table_index(self, table: int | str) -> int:
-        return index_of(table, self._indices)
-
-    def check(self) -> None:
-        """Wait for the device, and raise if a kernel found a bad id or offset."""
-        self.engine.faults.check()
 
     def has_rows(self, table: int | str, ids: Tensor | Iterable[int]) -> Tensor:
         """Whether each id has a row in a keyed table. The result is on the host."""
