@@ -17,7 +17,7 @@ FAULT = Record(
         "subject": "a table's index, or the count that `value` does not fit",
         "position": "of the bad value, in its array",
         "skipped": "counts the bad ids that `skip_bad_ids` passed over",
-        "mailbox": "0, or the address of an int64 that is set to 1 along with `code`",
+        "mailbox": "0, or the address of an int64 that gets a copy of `code`",
     },
 )
 
