@@ -1,11 +1,12 @@
 """How benchmarks measure memory. On the host it is the whole process's, as Linux reports it."""
 
-import ctypes
 import gc
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+
+from kernelgen.runtime.memory import return_freed_memory
 
 
 def resident_bytes(field: str = "VmRSS") -> int:
@@ -21,7 +22,7 @@ def peak_of(job: Callable[[], object], device: torch.device) -> int:
         before = torch.accelerator.memory_allocated(device)
         job()
         return torch.accelerator.max_memory_allocated(device) - before
-    ctypes.CDLL(None).malloc_trim(0)  # or the job could reuse freed memory unseen
+    return_freed_memory()  # or the job could reuse freed memory unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident_bytes()
     job()

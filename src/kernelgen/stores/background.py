@@ -17,7 +17,7 @@ from torch import Tensor
 from kernelgen.runtime.memory import allocate
 from kernelgen.stores.base import CHUNK_BYTES, Store
 from kernelgen.stores.records import RecordLayout
-from kernelgen.stores.tensors import where
+from kernelgen.stores.tensors import locate, where
 
 _Result = TypeVar("_Result")
 _MOST_QUEUED = 8  # writes, each of which counts as one more for every chunk of its size
@@ -78,7 +78,7 @@ class Background(Store):
         parts: list[tuple[Tensor, _Write, Tensor]] = []
         rest, positions = ids, torch.arange(len(ids), device="cpu")
         for write in reversed(tuple(self._queued)):
-            is_held, places = _match(write.ids, rest)
+            is_held, places = locate(rest, write.ids)
             if len(held := where(is_held)):
                 parts.append((positions[held], write, places[held]))
                 rest, positions = rest[~is_held], positions[~is_held]
@@ -173,12 +173,6 @@ class Background(Store):
 
 def _weight(writes: Sequence[_Write]) -> int:
     return sum(write.weight for write in writes)
-
-
-def _match(held: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether each id is among the ascending `held`, and if so where."""
-    places = torch.searchsorted(held, ids).clamp_(max=len(held) - 1)
-    return held.index_select(0, places) == ids, places
 
 
 def _nothing() -> None:

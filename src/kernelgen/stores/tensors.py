@@ -19,10 +19,16 @@ def distinct(values: Tensor) -> Tensor:
     return found
 
 
+def locate(values: Tensor, ascending: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether each value is in `ascending`, which is not empty, and if so where."""
+    places = torch.searchsorted(ascending, values).clamp_(max=len(ascending) - 1)
+    return ascending.index_select(0, places) == values, places
+
+
 def is_among(values: Tensor, ascending: Tensor) -> Tensor:
     if not len(ascending):
         return torch.zeros_like(values, dtype=torch.bool)
-    return ascending[torch.searchsorted(ascending, values).clamp_(max=len(ascending) - 1)] == values
+    return locate(values, ascending)[0]
 
 
 def host_ids(values: object) -> Tensor:

@@ -57,8 +57,7 @@ def read_ids(
         check_indices(f"the ids of {subject}", given)
         bounds = given_offsets(f" of {subject}", offsets, lengths)
         return FeatureIds(given, sample_weights_for(subject, given, weights), bounds, given)
-    if given.dtype not in _INDEX_TYPES:
-        raise TypeError(f"the ids of {subject} must be int32 or int64, got {given.dtype}")
+    _check_index_type(f"the ids of {subject}", given)
     if pools and given.ndim not in (1, 2):
         raise ValueError(f"to be pooled, {subject} must be [B] or [B, L], got {list(given.shape)}")
     flat_weights = sample_weights_for(subject, given, weights)
@@ -118,11 +117,15 @@ def check_flat(subject: str, ids: Tensor) -> None:
 def check_indices(subject: str, tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{subject} must be a tensor, got {type(tensor).__name__}")
-    if tensor.dtype not in _INDEX_TYPES:
-        raise TypeError(f"{subject} must be int32 or int64, got {tensor.dtype}")
+    _check_index_type(subject, tensor)
     if tensor.ndim != 1:
         raise ValueError(f"{subject} must be 1-D, got {tensor.ndim} dimensions")
     return tensor
+
+
+def _check_index_type(subject: str, tensor: Tensor) -> None:
+    if tensor.dtype not in _INDEX_TYPES:
+        raise TypeError(f"{subject} must be int32 or int64, got {tensor.dtype}")
 
 
 def _own_bags(subject: str, given: Any) -> tuple[Tensor, Tensor, Tensor | None] | None:
