@@ -4,7 +4,6 @@ The last step, `bisheng`, cannot be installed, so a script stands in for it and 
 the "binary". The compiler and the interpreter cannot share a process, so a worker does this.
 """
 
-import inspect
 import multiprocessing
 import os
 import subprocess
@@ -12,42 +11,14 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
+from kernelgen.testing.interpreter import Launch as Launch
+from kernelgen.testing.interpreter import TypeName
 from tests.ascend import toolkit
 
 CHIPS = ("Ascend910B4", "Ascend950PR_9579")
 WORKERS = min(8, len(os.sched_getaffinity(0)))  # each is started only when the others are busy
 FAKE_TOOLKIT = Path(__file__).with_name("fake_toolkit")
-
-
-class Launch(NamedTuple):
-    """All that decides what a launch compiles."""
-
-    source: Path
-    kernel: str
-    signature: tuple[tuple[str, str], ...]
-    constants: tuple[tuple[str, object], ...] = ()
-    options: tuple[tuple[str, object], ...] = ()
-
-    @classmethod
-    def of(cls, function, arguments, options):
-        import triton.language as tl
-        from triton.runtime.jit import _normalize_ty, mangle_type
-
-        signature, constants = {}, {}
-        for name, value in arguments.items():
-            declared = function.__annotations__.get(name)
-            signature[name] = _normalize_ty(declared) if declared else mangle_type(value)
-            if signature[name] == "constexpr":
-                value = getattr(value, "value", value)
-                constants[name] = _Type(value.name) if isinstance(value, tl.dtype) else value
-        parts = (tuple(each.items()) for each in (signature, constants, options))
-        return cls(Path(inspect.getfile(function)), function.__name__, *parts)
-
-
-class _Type(str):
-    """A `tl.dtype`, on its way to the worker."""
 
 
 class LoweringError(Exception):
@@ -111,7 +82,7 @@ def _lower(launch, chip, options):
     while not isinstance(kernel, triton.JITFunction):
         kernel = kernel.fn
     constants = {
-        name: tl.dtype(str(value)) if isinstance(value, _Type) else value
+        name: tl.dtype(str(value)) if isinstance(value, TypeName) else value
         for name, value in launch.constants
     }
     source = triton.compiler.ASTSource(kernel, dict(launch.signature), constants)

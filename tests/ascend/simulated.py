@@ -37,32 +37,16 @@ from unittest.mock import patch
 
 import torch
 
-from kernelgen.build.toolchains import TOOLCHAINS
-from kernelgen.runtime import ascend
-from kernelgen.runtime.devices import RUNTIMES, AscendRuntime
-from tests.ascend import interpreter, lowering_stage, toolkit
-from tests.simulation import forget_chosen_kernels, standing_in
-
-
-class Interpreted(AscendRuntime):
-    def selecting(self, device):
-        return interpreter.visible()
-
-
-@contextmanager
-def _chip_of(cores):
-    with (
-        patch.object(TOOLCHAINS["ascend"], "is_present", lambda: True),
-        patch.object(ascend, "core_count", lambda device, cube=False: cores),
-    ):
-        yield
+from kernelgen.runtime.devices import RUNTIMES
+from kernelgen.testing import interpreter
+from kernelgen.testing.simulation import forget_chosen_kernels
+from tests.ascend import lowering_stage, toolkit
 
 
 @contextmanager
 def interpreted():
     toolkit.require(toolkit.TRITON)
-    interpreter.launches.clear()
-    with _chip_of(interpreter.CORES), standing_in(Interpreted()) as device:
+    with interpreter.interpreted() as device:
         yield device
     lowering_stage.launches.update(interpreter.launches)
 
@@ -70,7 +54,7 @@ def interpreted():
 @contextmanager
 def on_gpu():
     with (
-        _chip_of(5),
+        interpreter.chip_of(5),
         patch.object(RUNTIMES["cuda"], "serves", lambda device: False),
         patch.object(RUNTIMES["ascend"], "serves", lambda device: device.type == "cuda"),
     ):

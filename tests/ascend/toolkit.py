@@ -10,6 +10,8 @@ TRITON = _FOLDER / "triton-ascend-3.6.0.post4"
 HEADERS = _FOLDER / "acl-headers-2.15.0.post1"
 LOWERED = _FOLDER / "triton-ascend-lowered"
 
+os.environ["KERNELGEN_TRITON_ASCEND"] = str(TRITON)  # for the interpreter, in child processes too
+
 
 def require(*folders):
     for folder in folders:

@@ -21,6 +21,7 @@ from kernelgen.genscript.output import Files, replace_files, stale_files
 
 logger = logging.getLogger("kernelgen")
 
+EMULATED = "emulated"  # starts the name of a target that is the emulator's, and no device's
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -66,7 +67,8 @@ def any_cached_library(units: Iterable[Unit]) -> Path | None:
 
 
 def holds_libraries(backend: str, operator: str) -> bool:
-    return bool(_libraries_named(f"{backend}.{operator}"))
+    libraries = _libraries_named(f"{backend}.{operator}")
+    return any(f".{EMULATED}" not in library.name for library in libraries)
 
 
 def _prefix(unit: Unit) -> str:

@@ -1,0 +1,1 @@
+"""Tests an operator on every backend, with no accelerator."""
