@@ -66,7 +66,8 @@ def parse_selector(text: str, optimizers: Sequence[Optimizer]) -> Variant:
             return typing.cast(Variant, _pick({each.name: each for each in listed}, choice))
         known = {each.name: each for each in (*spec.specs_in(vars(module)), *optimizers)}
         name, arguments = _split(ast.parse(choice, mode="eval").body)
-        kinds = (each for each in _kinds_of(Variant) if each.__module__ == module.__name__)
+        home = f"{module.__name__}."  # An operator may be a package of several modules.
+        kinds = (each for each in _kinds_of(Variant) if f"{each.__module__}.".startswith(home))
         concrete = {each.__name__: each for each in kinds if hasattr(each, "template")}
         return typing.cast(Variant, _construct(_pick(concrete, name), arguments, known))
     except (SyntaxError, TypeError, ValueError) as error:
