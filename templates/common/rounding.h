@@ -1,6 +1,6 @@
 // Stochastic rounding. The templates work on scalars and on vectors.
 #pragma once
-#include "common/base.h"
+#include "common/float8.h"
 
 namespace kernelgen {
 
@@ -16,16 +16,17 @@ KERNELGEN_INLINE uint64_t mix(uint64_t seed, uint64_t value) {
 // `counter` is a well-mixed seed plus the column.
 template <class T, class Real, class Bits>
 KERNELGEN_INLINE Real round_at_random(Real value, Bits counter) {
-  constexpr bool kHalf = std::is_same_v<T, Half>;
-  constexpr int kDropped = kHalf ? 13 : 16;
+  constexpr bool kHalf = std::is_same_v<T, Half>, kFloat8 = std::is_same_v<T, Float8>;
+  constexpr int kDropped = kFloat8 ? 20 : kHalf ? 13 : 16;
+  constexpr float kLeastNormal = kFloat8 ? 0x1p-6f : 0x1p-14f;
   Bits noise = counter * 0x9e3779b1u;
   noise = ((noise ^ (noise >> 15)) * 0x85ebca6bu) >> (32 - kDropped);
 
   const Bits sign = bit_cast<Bits>(value) & 0x80000000u;
   const Real size = bit_cast<Real>(bit_cast<Bits>(value) ^ sign);
-  // Half's subnormals are spaced like its first normal numbers, so they are rounded up there.
+  // Subnormals are spaced like the first normal numbers, so they are rounded up there.
   Real lift = {};
-  if constexpr (kHalf) lift = size < 0x1p-14f ? lift + 0x1p-14f : lift;
+  if constexpr (kHalf || kFloat8) lift = size < kLeastNormal ? lift + kLeastNormal : lift;
   const Bits rounded = (bit_cast<Bits>(size + lift) + noise) >> kDropped << kDropped;
   const Real result = bit_cast<Real>(bit_cast<Bits>(bit_cast<Real>(rounded) - lift) | sign);
   return value == value ? result : value;

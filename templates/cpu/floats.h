@@ -18,6 +18,7 @@ typedef float Vector __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 struct Floats {
   Vector lanes;
@@ -67,6 +68,7 @@ KERNELGEN_INLINE Lanes read_lanes(const void* address, int count) {
     if (count <= 8) return Lanes(_mm256_zextsi128_si256(_mm_maskz_loadu_epi16(mask, address)));
     return Lanes(_mm256_maskz_loadu_epi16(mask, address));
   }
+  if constexpr (sizeof lanes == 16) return Lanes(_mm_maskz_loadu_epi8(mask, address));
 #elif defined(__AVX2__)
   if constexpr (sizeof lanes == 32) {
     const __m256i mask = __m256i(lane_numbers() < count);
@@ -93,6 +95,7 @@ KERNELGEN_INLINE void write_lanes(void* address, int count, Lanes lanes) {
     if (count <= 8) return _mm_mask_storeu_epi16(address, mask, _mm256_castsi256_si128(all));
     return _mm256_mask_storeu_epi16(address, mask, all);
   }
+  if constexpr (sizeof lanes == 16) return _mm_mask_storeu_epi8(address, mask, __m128i(lanes));
 #endif
   __builtin_memcpy(address, &lanes, count * sizeof lanes[0]);
 }
@@ -112,8 +115,7 @@ KERNELGEN_INLINE Floats load(const BFloat16* row, Span span) {
 #endif
 }
 
-KERNELGEN_INLINE Floats load(const Half* row, Span span) {
-  const Shorts halves = read_lanes<Shorts>(row + span.column, span.count);
+KERNELGEN_INLINE Vector from_halves(Shorts halves) {
 #if defined(__AVX512F__)
   return Vector(_mm512_cvtph_ps(__m256i(halves)));
 #elif defined(__AVX2__)
@@ -123,6 +125,22 @@ KERNELGEN_INLINE Floats load(const Half* row, Span span) {
   for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = to_float(Half{halves[lane]});
   return lanes;
 #endif
+}
+
+KERNELGEN_INLINE Floats load(const Half* row, Span span) {
+  return from_halves(read_lanes<Shorts>(row + span.column, span.count));
+}
+
+KERNELGEN_INLINE Floats load(const Float8* row, Span span) {
+  const Bytes bytes = read_lanes<Bytes>(row + span.column, span.count);
+#if defined(__AVX512F__)
+  const Shorts codes = Shorts(_mm256_cvtepu8_epi16(__m128i(bytes)));
+#elif defined(__AVX2__)
+  const Shorts codes = Shorts(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(bit_cast<int64_t>(bytes))));
+#else
+  const Shorts codes = __builtin_convertvector(bytes, Shorts);
+#endif
+  return from_halves(scaled_half_bits(codes)) * kFloat8Scale;
 }
 
 KERNELGEN_INLINE void store(float* row, Span span, Floats value) {
@@ -144,6 +162,11 @@ KERNELGEN_INLINE void store(Half* row, Span span, Floats value) {
   for (int lane = 0; lane < kLanes; ++lane) halves[lane] = to_half(value.lanes[lane]).bits;
 #endif
   write_lanes(row + span.column, span.count, halves);
+}
+
+KERNELGEN_INLINE void store(Float8* row, Span span, Floats value) {
+  const Bits bits = float8_bits<Bits>(value.lanes);
+  write_lanes(row + span.column, span.count, __builtin_convertvector(bits, Bytes));
 }
 
 // For data that is not needed again. Only a GPU takes the hint.

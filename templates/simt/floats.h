@@ -1,6 +1,6 @@
 // The four adjacent columns of a row that one thread works on.
 #pragma once
-#include "simt/pack.h"
+#include "simt/conversions.h"
 #include "common/rounding.h"
 #include "common/spec_math.h"
 
@@ -41,14 +41,12 @@ KERNELGEN_INLINE Floats load(const T* row, Span span) {
         [&](int i) { return i < span.count ? to_float(row[span.column + i]) : 0.0f; });
   }
   const auto pack = read_pack<kLanes, kOnce>(row + span.column);
-  return make_floats([&](int i) { return to_float(pack.elements[i]); });
+  return make_floats([&](int i) { return element_of(pack, i); });
 }
 
 template <bool kOnce = false, class T>
 KERNELGEN_INLINE void store(T* row, Span span, Floats value) {
-  Pack<T, kLanes> pack;
-#pragma unroll
-  for (int i = 0; i < kLanes; ++i) pack.elements[i] = from_float<T>(value.lanes[i]);
+  const Pack<T, kLanes> pack = pack_of<T>(value.lanes);
   if (span.packed) return write_pack<kOnce>(row + span.column, pack);
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) {

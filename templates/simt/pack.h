@@ -13,7 +13,9 @@ struct alignas(minimum(sizeof(T) * kCount, 16u)) Pack {
 template <int kBytes>
 using WordOf = std::conditional_t<
     (kBytes >= 16), uint4,
-    std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+    std::conditional_t<kBytes == 8, uint2,
+                       std::conditional_t<kBytes == 4, uint32_t,
+                                          std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>>;
 
 template <int kCount, bool kOnce = false, class T>
 KERNELGEN_INLINE Pack<T, kCount> read_pack(const T* address) {

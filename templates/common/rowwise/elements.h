@@ -5,26 +5,9 @@ namespace kernelgen {
 
 using Real = float;
 
-// e4m3, with no infinities.
-struct Float8 {
-  uint8_t bits;
-};
-
 template <class T>
 constexpr bool kIsFloat =
     std::is_same_v<T, float> || std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
-
-// The bits of the nearest Float8, or of the largest. Works on scalars and on vectors.
-template <class Bits, class Number>
-KERNELGEN_INLINE Bits float8_bits(Number value) {
-  constexpr float kRounder = 0x1p14f;  // its last place is the smallest Float8
-  const Bits bits = bit_cast<Bits>(value), size = bits & 0x7fffffffu, none = {};
-  const Number magnitude = bit_cast<Number>(size);
-  const Bits normal = ((size + 0x7ffffu + ((size >> 20) & 1u)) >> 20) - (120u << 3);
-  const Bits subnormal = bit_cast<Bits>(magnitude + kRounder) & 0xfu;
-  const Bits finite = magnitude < 0x1p-6f ? subnormal : magnitude < 448 ? normal : none + 0x7eu;
-  return (value == value ? finite : none + 0x7fu) | ((bits >> 24) & 0x80u);
-}
 
 template <class T>
 KERNELGEN_INLINE float widen(T element) {
@@ -38,10 +21,8 @@ KERNELGEN_INLINE float widen(T element) {
 // An integer is cut toward zero and kept within its type's range. NaN becomes 0.
 template <class T>
 KERNELGEN_INLINE T narrow(float value) {
-  if constexpr (kIsFloat<T>) {
+  if constexpr (kIsFloat<T> || std::is_same_v<T, Float8>) {
     return from_float<T>(value);
-  } else if constexpr (std::is_same_v<T, Float8>) {
-    return {uint8_t(float8_bits<uint32_t>(value))};
   } else if constexpr (std::is_same_v<T, bool>) {
     return value != 0;
   } else {
