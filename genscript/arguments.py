@@ -61,6 +61,15 @@ class Scalar:
 
 
 @dataclass(frozen=True)
+class Text(Scalar):
+    """A string. Only a signature can take one, since no kernel does."""
+
+    @property
+    def python_type(self) -> str:
+        return "str"
+
+
+@dataclass(frozen=True)
 class Tensor:
     """A tensor argument, contiguous unless `strided`.
 

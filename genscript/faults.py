@@ -1,5 +1,6 @@
 """How a kernel reports bad data without making the host wait."""
 
+import struct
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any, Self
@@ -28,6 +29,7 @@ class FaultCodes(IntEnum):
     """The base of an operator's list of faults. Each member is `code, exception type, message`.
 
     A message is a format string over the fields of `FAULT`, and whatever the host knows besides.
+    `real` is the fp32 whose bits `value` holds.
     """
 
     error: type[Exception]
@@ -38,5 +40,11 @@ class FaultCodes(IntEnum):
         member._value_, member.error, member.message = code, error, message
         return member
 
+    @property
+    def wording(self) -> str:
+        """The format string. Native operators spell it too, so a subclass overrides this alone."""
+        return self.message
+
     def describe(self, fields: Mapping[str, Any]) -> str:
-        return self.message.format(**fields)
+        (real,) = struct.unpack("f", struct.pack("I", fields["value"] % 2**32))
+        return self.wording.format(**fields, real=real)

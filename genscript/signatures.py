@@ -3,15 +3,25 @@
 An entry is what a library exports: it takes buffers for its results and a record for its faults. A
 signature says how the arguments choose the variant, which of them a caller passes, and which come
 back. It yields a function in each binding (`templates/python/function.j2`), and the schema and fake
-function of one torch operator (`runtime/functions.py`).
+function of one torch operator (`runtime/functions.py`), and that operator in C++
+(`templates/torch/operators.cpp.j2`).
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from kernelgen.genscript.arguments import Access, Argument, Entry, Scalar, Tensor, schema_parameters
+from kernelgen.genscript.arguments import (
+    Access,
+    Argument,
+    Entry,
+    Limit,
+    Scalar,
+    Tensor,
+    Text,
+    schema_parameters,
+)
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.faults import FAULT_ARGUMENT, FaultCodes
@@ -47,7 +57,20 @@ class Option:
         return Scalar(self.name, DType.BOOL if isinstance(self.values[0], bool) else DType.INT64)
 
 
-Choice = TypeOf | SizeOf | Option
+@dataclass(frozen=True)
+class Named:
+    """A variant's choice that a parameter of its own spells out, for `parse` to read."""
+
+    name: str
+    parse: Callable[[str], object]
+    example: str
+
+    @property
+    def scalar(self) -> Scalar:
+        return Text(self.name)
+
+
+Choice = TypeOf | SizeOf | Option | Named
 
 
 @dataclass(frozen=True)
@@ -81,20 +104,32 @@ class Signature:
     required: tuple[str, ...] = ()
     # These tensors may come in another floating-point type, and are cast.
     converted: tuple[str, ...] = ()
-    # Python expressions for scalars that may be None, and for sizes that only a result has.
+    # Python expressions for scalars that may be None, for integers that are not parameters, and
+    # for sizes that only a result has.
     defaults: Mapping[str, str] = field(default_factory=dict)
     # Without codes nothing is raised. That suits a backward, whose inputs forward has checked.
     faults: type[FaultCodes] | None = None
+    # The entry's name, if the variants do not list this signature. Then no binding has it.
+    entry: str = ""
+    # Parameters that the kernel does not receive, and limits besides the entry's.
+    own: tuple[Scalar, ...] = ()
+    limits: tuple[Limit, ...] = ()
+
+    def variant_for(self, chosen: Sequence[Any]) -> Any:
+        """`chosen` has a type, a size or a parameter's value for each of the choices."""
+        pairs = zip(self.choices.items(), chosen, strict=True)
+        return self.variant(
+            **{name: each.parse(x) if isinstance(each, Named) else x for (name, each), x in pairs}
+        )
 
     def call_of(self, variant: Any) -> "Call":
-        name = variant.signatures[self]
+        name = self.entry or variant.signatures[self]
         return Call(self, next(entry for entry in variant.entries if entry.name == name))
 
     @cached_property
     def example(self) -> "Call":
         """The call of one variant, for what all have in common: names, ranks and the schema."""
-        choices = {name: _example_of(choice) for name, choice in self.choices.items()}
-        return self.call_of(self.variant(**choices))
+        return self.call_of(self.variant_for(list(map(_example_of, self.choices.values()))))
 
 
 @dataclass(frozen=True)
@@ -109,7 +144,8 @@ class Call:
         if unknown := set(passed) - self._declared.keys():
             raise SpecError(f"{name}: {self.entry.name} has no argument {min(unknown)!r}")
         needed = [tensor for tensor in self.absent if not tensor.optional]
-        if missing := needed + [each for each in self.entry.scalars if each.name not in passed]:
+        known = {*passed, *self.signature.defaults}
+        if missing := needed + [each for each in self.entry.scalars if each.name not in known]:
             raise SpecError(f"{name}: {missing[0].name!r} must be a parameter or a result")
 
     @cached_property
@@ -119,7 +155,12 @@ class Call:
         declared = [
             *self.entry.arguments,
             *(replace(each, optional=False) for each in required),
-            *(each.scalar for each in signature.choices.values() if isinstance(each, Option)),
+            *(
+                each.scalar
+                for each in signature.choices.values()
+                if isinstance(each, Option | Named)
+            ),
+            *signature.own,
             *(Scalar(each.flag, DType.BOOL) for each in signature.results if each.flag),
         ]
         return {each.name: each for each in declared}
@@ -169,7 +210,13 @@ class Call:
                 sizes[name] = f"0 if {tensor.name} is None else {tensor.name}.shape[{axis}]"
             else:
                 sizes[name] = f"{tensor.name}_shape[{axis}]"
-        return sizes | dict(self.entry.derived)
+        scalars = {each.name for each in self.entry.scalars} - set(self.signature.parameters)
+        computed = {name: each for name, each in defaults.items() if name in scalars}
+        return sizes | dict(self.entry.derived) | computed
+
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        return self.signature.limits + self.entry.limits
 
     @property
     def scalar_defaults(self) -> dict[str, str]:
@@ -180,10 +227,12 @@ class Call:
     def schema(self) -> str:
         """An operator cannot return None, so several results are a list of those that exist."""
         parameters = schema_parameters(self.parameters, optional=self.scalar_defaults)
-        return f"({parameters}) -> {'Tensor' if len(self.results) == 1 else 'Tensor[]'}"
+        return f"({parameters}) -> {('()', 'Tensor', 'Tensor[]')[min(len(self.results), 2)]}"
 
 
 def _example_of(choice: Choice) -> object:
     if isinstance(choice, TypeOf):
         return choice.dtypes[0]
+    if isinstance(choice, Named):
+        return choice.example
     return choice.most if isinstance(choice, SizeOf) else choice.values[0]

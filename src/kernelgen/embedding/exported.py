@@ -32,19 +32,20 @@ def embedding_bags(
 ) -> Tensor:
     """One launch serves tables that still share a flat tensor. Others take one each."""
     kinds = tuple((table.shape, table.dtype) for table in tables)
-    forward, *layouts, apart = _prepare(description, kinds, tables[0].device)
+    forward, *layouts, apart = prepare(description, kinds, tables[0].device)
     for layout in layouts:
         flats = [flat for group in layout.groups if (flat := group.flat_behind(tables)) is not None]
         if len(flats) == len(layout.groups):
             break
     else:
         layout, flats = apart, [table.contiguous().view(-1) for table in tables]
-    sizes = by_feature(batch_sizes, len(layout.feature_tables))
+    # AOTInductor passes None for an empty list.
+    sizes = by_feature(batch_sizes or [], len(layout.feature_tables))
     return forward.run(Storage(layout, flats), indices, offsets, sample_weights, sizes, dtype)[0]
 
 
 @lru_cache(maxsize=256)
-def _prepare(
+def prepare(
     description: str, kinds: Sequence[tuple[torch.Size, torch.dtype]], device: torch.device
 ) -> tuple[ForwardPass, Layout, Layout, Layout]:
     """The forward pass, then the layouts: a module's, that of FBGEMM's adapters, and one apart."""

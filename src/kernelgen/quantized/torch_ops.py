@@ -64,6 +64,8 @@ def quantized_embedding_bags(
     dtype: torch.dtype,
 ) -> Tensor:
     """It needs no module, so that an exported program can be shipped."""
+    # AOTInductor passes None for an empty list.
+    remappings, remapped_tables = remappings or [], remapped_tables or []
     by_index = dict(zip(remapped_tables, remappings, strict=True))
     memory = memory_of(rows, by_index)
     for reference in Lookups.by_number.valuerefs():  # a copy, as threads may be making engines
@@ -78,7 +80,7 @@ def quantized_embedding_bags(
     versions = [object() if each.is_inference() else version_of(each) for each in tensors]
     engine, seen, _ = _programs.get(key, (None, None, None))
     if engine is None:
-        engine = _engine_from(description, dtype)
+        engine = engine_from(description, dtype)
         engine.adopt(rows, by_index, indices.device)
         weakref.finalize(rows[0], _programs.pop, key, None)
     elif seen != versions:
@@ -87,7 +89,8 @@ def quantized_embedding_bags(
     return engine.look_up(indices, offsets, sample_weights)
 
 
-def _engine_from(description: str, dtype: torch.dtype) -> Engine:
+def engine_from(description: str, dtype: torch.dtype, **overrides: object) -> Engine:
+    """It has no memory yet. `overrides` replace fields of every table."""
     described, options = json.loads(description)
-    tables = list(map(QuantizedTable.from_described, described))
+    tables = [QuantizedTable.from_described(each | overrides) for each in described]
     return Engine(tables, Options(**options | {"output_dtype": dtype}))

@@ -30,6 +30,8 @@ _records: "weakref.WeakValueDictionary[tuple[torch.device, int], FaultRecord]" =
     weakref.WeakValueDictionary()
 )
 
+_monitors: "weakref.WeakValueDictionary[int, FaultMonitor]" = weakref.WeakValueDictionary()
+
 
 class FaultRecord:
     """The `fault` argument of one thread's kernels on one device."""
@@ -117,6 +119,7 @@ class FaultMonitor:
         self._local = threading.local()
         self._lock = threading.Lock()
         self._leases: dict[FaultRecord, Callable[[], _Lease | None]] = {}
+        _monitors[id(self)] = self
 
     def record(self, device: torch.device) -> FaultRecord:
         """The calling thread's record."""
@@ -134,8 +137,11 @@ class FaultMonitor:
 
     def poll(self) -> None:
         """Raise any fault of this thread that has arrived, without waiting."""
-        for record in getattr(self._local, "lease", {}).values():
+        for record in self.own_records():
             record.poll()
+
+    def own_records(self) -> list[FaultRecord]:
+        return list(getattr(self._local, "lease", {}).values())
 
     def check(self) -> None:
         """Wait, and raise a fault of this thread or of one that has ended.
@@ -177,6 +183,16 @@ class FaultMonitor:
             elsewhere.start()
             elsewhere.join()
         return made[0] if made else new()
+
+
+def check_every_record() -> None:
+    """Wait, and raise a fault of this thread, whichever module or operator owns the record."""
+    monitors = filter(None, (reference() for reference in _monitors.valuerefs()))
+    records = [record for monitor in monitors for record in monitor.own_records()]
+    for device in {record.device for record in records}:
+        synchronize(device)
+    for record in records:
+        record.poll()
 
 
 def report_first(

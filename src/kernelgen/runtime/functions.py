@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from kernelgen.genscript.signatures import Signature
 from kernelgen.runtime.dispatch import Dispatcher, Values, getter
-from kernelgen.runtime.operators import define_differentiable_operator, define_operator
+from kernelgen.runtime.operators import SIGNATURES, define_differentiable_operator, define_operator
 from kernelgen.runtime.shapes import Arguments
 from kernelgen.torch_compat.tracing import in_forward_mode, is_tracing
 
@@ -44,6 +44,7 @@ class Function(Dispatcher):
         self._gives_list = len(self._flags) > 1
         forms = (example.schema, self._run_operator, self._fake_operator)
         self._operator = define_operator(signature.name, *forms)
+        SIGNATURES[signature.name] = SIGNATURES[f"{signature.name}_trained"] = signature
         if backward:
             # Autograd registration adds overhead to each call, so inference has its own operator.
             self._trained_operator = define_differentiable_operator(

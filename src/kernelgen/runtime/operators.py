@@ -10,11 +10,15 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from kernelgen.genscript.signatures import Signature
 from kernelgen.torch_compat.tracing import is_tracing
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library: Any = torch.library.Library("kernelgen", "FRAGMENT")  # type: ignore[no-untyped-call]
+_defined: set[str] = set()
+# The operators that can be rendered in C++, by name.
+SIGNATURES: dict[str, Signature] = {}
 
 
 def schema_of(function: Callable[..., Any]) -> str:
@@ -26,7 +30,7 @@ def define_operator(
 ) -> Function:
     """It has no gradient, and is called several times sooner than a `torch.library.custom_op`."""
     # The same binding can be imported from two folders. Its name holds its spec's hash.
-    if not hasattr(torch.ops.kernelgen, name):
+    if name not in _defined:
         _define(name, schema, real, fake, tags)
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return cast(Function, getattr(torch.ops.kernelgen, name).default)
@@ -84,6 +88,8 @@ def composite_operator(function: Function) -> Function:
 def _define(
     name: str, schema: str, real: Function, fake: Function, tags: tuple[torch.Tag, ...] = ()
 ) -> None:
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-    _library.impl(name, real, "CompositeExplicitAutograd")
+    _defined.add(name)
+    if not hasattr(torch.ops.kernelgen, name):  # or a library of native operators came first
+        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"kernelgen::{name}", fake, lib=_library)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kernelgen.genscript import arguments as declared
-from kernelgen.genscript.signatures import Call, Option, Signature, SizeOf, TypeOf
+from kernelgen.genscript.signatures import Call, Named, Option, Signature, SizeOf, TypeOf
 from kernelgen.runtime.conform import check_tensor, conform
 from kernelgen.runtime.loader import torch_dtype
 
@@ -28,6 +28,11 @@ def check_ranks(signature: Signature, arguments: Arguments) -> None:
 
 def choose_variant(signature: Signature, arguments: Arguments) -> Any:
     check_ranks(signature, arguments)
+    return signature.variant_for(chosen_by(signature, arguments))
+
+
+def chosen_by(signature: Signature, arguments: Arguments) -> tuple[object, ...]:
+    """What `Signature.variant_for` takes."""
     chosen: dict[str, object] = {}
     for name, choice in signature.choices.items():
         match choice:
@@ -46,7 +51,9 @@ def choose_variant(signature: Signature, arguments: Arguments) -> Any:
                 if (value := arguments[option]) not in values:
                     raise ValueError(f"{option} must be one of {values}, got {value!r}")
                 chosen[name] = values[values.index(value)]
-    return signature.variant(**chosen)
+            case Named(option):
+                chosen[name] = arguments[option]
+    return tuple(chosen.values())
 
 
 class Shapes:
@@ -62,7 +69,7 @@ class Shapes:
     def checked_inputs(self) -> dict[str, Any]:
         """The entry's inputs and scalars, checked and converted as for its kernel."""
         call = self.call
-        for limit in call.entry.limits:
+        for limit in call.limits:
             if not self._evaluate(limit.condition):
                 raise ValueError(self._evaluate(f'f"{limit.message}"'))
         values = {
