@@ -1,6 +1,5 @@
 """Row operators: the argument lists and signatures of a traced `@spec.rowwise` function."""
 
-import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -27,9 +26,10 @@ _SHAPES = {Role.ROWS: ("rows", "width"), Role.COLUMNS: ("width",), Role.PER_ROW:
 class RequirementCodes(FaultCodes):
     """The base of a form's faults. The position is a row, and the value holds an fp32's bits."""
 
-    def describe(self, fields: Mapping[str, Any]) -> str:
-        (got,) = struct.unpack("f", struct.pack("i", fields["value"]))
-        return f"{self.message}, got {got:.8g} in row {fields['position']}"
+    @property
+    def wording(self) -> str:
+        literal = self.message.replace("{", "{{").replace("}", "}}")
+        return literal + ", got {real:.8g} in row {position}"
 
 
 @dataclass(frozen=True)
