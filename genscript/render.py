@@ -13,6 +13,7 @@ from kernelgen.genscript.backends import Backend
 from kernelgen.genscript.c_header import TYPE_CODES, Header
 from kernelgen.genscript.errors import TemplateError
 from kernelgen.genscript.faults import FAULT
+from kernelgen.genscript.operators import operator_names
 from kernelgen.genscript.output import BANNER_START, Files, included_headers
 from kernelgen.genscript.rules import spell
 from kernelgen.genscript.rules.spell_triton import ROW_TRITON, TritonSpeller
@@ -23,9 +24,9 @@ _BACKENDS = "kernelgen.genscript.backends"
 
 
 @cache
-def _environment(folder: Path) -> jinja2.Environment:
+def _environment(*folders: Path) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(folder),
+        loader=jinja2.FileSystemLoader(folders),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -38,14 +39,16 @@ def _environment(folder: Path) -> jinja2.Environment:
     return environment
 
 
-def _text_of(template: str, context: Mapping[str, object]) -> str:
+def _text_of(template: str, context: Mapping[str, object], own: Path | None = None) -> str:
+    """`own` is a user's folder of templates."""
+    folders = [own, TEMPLATES] if own else [TEMPLATES]
     try:
-        return _environment(TEMPLATES).get_template(template).render(context)
-    except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
+        return _environment(*folders).get_template(template).render(context)
+    except (jinja2.TemplateError, TypeError, ArithmeticError, UnicodeError) as error:
         # Jinja rewrites tracebacks so that they pass through the template's own lines.
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f"{each.filename}:{each.lineno}" for each in frames if each.filename[-3:] == ".j2"]
-        place = lines[-1] if lines else TEMPLATES / template
+        place = lines[-1] if lines else folders[0] / template
         raise TemplateError(f"{place}: {type(error).__name__}: {error}") from None
 
 
@@ -62,25 +65,52 @@ def render_template(template: str, origin: str, **context: object) -> str:
 def _render_source(variant: Variant, backend: Backend) -> str:
     """Names are settled around the variant's template, so that no template has to spell them."""
     template, context = variant.source_template(backend), {"variant": variant, "backend": backend}
-    parts = [template]
+    parts, own = [template], variant.template_folder
+    if own and not any((folder / template).is_file() for folder in (own, TEMPLATES)):
+        raise TemplateError(
+            f"{variant.operator} has no template {own / template}. Write it, or leave "
+            f"{backend.name.upper()} out of its backends"
+        )
     if variant.is_compiled(backend):
         parts = ["common/namespace.h.j2", template, "common/exports.h.j2"]
-    return _banner(template, variant.origin) + "".join(_text_of(each, context) for each in parts)
+    texts = (_text_of(each, context, own if each == template else None) for each in parts)
+    return _banner(template, variant.origin) + "".join(texts)
 
 
-def _add_headers(files: Files, source: str, backend: Backend) -> None:
+def _add_headers(files: Files, source: str, backend: Backend, own: Path | None) -> None:
     """Copy or render what `source` includes, so that a backend's folder compiles on its own."""
     for header in included_headers(source):
-        path = f"{backend.name}/include/{header}"
-        if path in files:
-            continue
-        if (TEMPLATES / header).exists():
-            text = (TEMPLATES / header).read_text(encoding="utf-8")
-            files[path] = f"// {BANNER_START} templates/{header}, unchanged.\n{text}"
-        else:
-            origin = f"{_BACKENDS}.{backend.name.upper()}"
-            files[path] = render_template(f"{header}.j2", origin, backend=backend)
-        _add_headers(files, files[path], backend)
+        path, home = f"{backend.name}/include/{header}", _home_of(header, own)
+        if path not in files:
+            files[path] = _header_text(header, backend, home)
+            _add_headers(files, files[path], backend, home)
+        elif home and files[path] != _header_text(header, backend, home):
+            raise TemplateError(f"two folders of templates have a {header}; rename {home / header}")
+
+
+def _home_of(header: str, own: Path | None) -> Path | None:
+    """`own` if the header is a user's. All of a backend's variants share one folder of headers."""
+    if own is None:
+        return None
+    is_users, is_generators = (
+        any((folder / name).is_file() for name in (header, f"{header}.j2"))
+        for folder in (own, TEMPLATES)
+    )
+    if header.startswith("/") or ".." in header.split("/") or not (is_users or is_generators):
+        raise TemplateError(
+            f'#include "{header}" names nothing inside {own}. A system header takes <brackets>'
+        )
+    if is_users and is_generators:
+        raise TemplateError(f"kernelgen has a {header} of its own; rename {own / header}")
+    return own if is_users else None
+
+
+def _header_text(header: str, backend: Backend, own: Path | None) -> str:
+    if (plain := (own or TEMPLATES) / header).exists():
+        text = plain.read_text(encoding="utf-8")
+        return f"// {BANNER_START} templates/{header}, unchanged.\n{text}"
+    template, origin = f"{header}.j2", f"{_BACKENDS}.{backend.name.upper()}"
+    return _banner(template, origin) + _text_of(template, {"backend": backend}, own)
 
 
 def render_variant(variant: Variant, backend: Backend, files: Files | None = None) -> Files:
@@ -92,7 +122,7 @@ def render_variant(variant: Variant, backend: Backend, files: Files | None = Non
     files[f"{folder}/{variant.name}.py"] = render_template(
         "python/binding.py.j2", variant.origin, variant=variant, backend=backend
     )
-    _add_headers(files, source, backend)
+    _add_headers(files, source, backend, variant.template_folder)
     return files
 
 
@@ -134,9 +164,10 @@ def render_indexes(backend: Backend, variants: Mapping[Operator, Iterable[str]])
         )
     }
     for operator, names in variants.items():
+        is_built_in = operator.name in operator_names()
         files[f"{backend.name}/{operator.name}/__init__.py"] = render_template(
             "python/operator.py.j2",
-            f"kernelgen.genscript.operators.{operator.name}",
+            ("kernelgen.genscript.operators." if is_built_in else "the operator ") + operator.name,
             backend=backend,
             operator=operator,
             names=sorted(names),

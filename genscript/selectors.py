@@ -9,6 +9,7 @@ import ast
 import dataclasses
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from enum import Enum
 from importlib import import_module
 from typing import Any
@@ -16,13 +17,13 @@ from typing import Any
 from kernelgen.genscript import spec
 from kernelgen.genscript.dtypes import DType
 from kernelgen.genscript.errors import SpecError
-from kernelgen.genscript.operators import find_operator, operator_names
+from kernelgen.genscript.operators import find_operator, operator_names, operator_of
 from kernelgen.genscript.rules.model import Optimizer
-from kernelgen.genscript.variant import Selection, Variant
+from kernelgen.genscript.variant import Operator, Selection, Variant
 
 
 def selector_of(variant: Variant) -> str:
-    by_name = find_operator(variant.operator).variant_named
+    by_name = operator_of(variant).variant_named
     return f"{variant.operator}.{variant.name if by_name else _spell(variant)}"
 
 
@@ -52,26 +53,40 @@ def _changes(optimizer: Optimizer) -> Iterator[tuple[str, object]]:
             yield state.name, state.declared_dtype
 
 
-def parse_selector(text: str, optimizers: Sequence[Optimizer]) -> Variant:
-    """Of two `optimizers` with one name, the later is meant."""
-    operator, _, choice = (part.strip() for part in text.partition("."))
+def parse_selector(
+    text: str, optimizers: Sequence[Optimizer], own: Sequence[Operator] = ()
+) -> Variant:
+    """Of two `optimizers` with one name, the later is meant. `own` come from a user's specs."""
+    name, _, choice = (part.strip() for part in text.partition("."))
+    candidates = [each for each in own if each.name.lower() == name.lower()]
+    if name.lower() in operator_names():
+        candidates.insert(0, find_operator(name.lower()))
     try:
-        if operator.lower() not in operator_names():
-            raise SpecError(f"it must start with one of {', '.join(operator_names())}, and a dot")
-        module = import_module(f"kernelgen.genscript.operators.{operator.lower()}")
-        if module.OPERATOR.variant_named:
-            return typing.cast(Variant, module.OPERATOR.variant_named(choice))
-        if "(" not in choice:
-            listed = module.OPERATOR.variants(Selection(tuple(optimizers)))
-            return typing.cast(Variant, _pick({each.name: each for each in listed}, choice))
-        known = {each.name: each for each in (*spec.specs_in(vars(module)), *optimizers)}
-        name, arguments = _split(ast.parse(choice, mode="eval").body)
-        home = f"{module.__name__}."  # An operator may be a package of several modules.
-        kinds = (each for each in _kinds_of(Variant) if f"{each.__module__}.".startswith(home))
-        concrete = {each.__name__: each for each in kinds if hasattr(each, "template")}
-        return typing.cast(Variant, _construct(_pick(concrete, name), arguments, known))
+        if not candidates:
+            names = dict.fromkeys([*operator_names(), *(each.name for each in own)])
+            raise SpecError(f"it must start with one of {', '.join(names)}, and a dot")
+        for operator in candidates[:-1]:
+            with suppress(SpecError):
+                return _variant_of(operator, choice, optimizers)
+        return _variant_of(candidates[-1], choice, optimizers)
     except (SyntaxError, TypeError, ValueError) as error:
         raise SpecError(f"cannot read the variant {text!r}: {error}") from None
+
+
+def _variant_of(operator: Operator, choice: str, optimizers: Sequence[Optimizer]) -> Variant:
+    if operator.variant_named:
+        return operator.variant_named(choice)
+    if "(" not in choice:
+        listed = operator.variants(Selection(tuple(optimizers)))
+        return typing.cast(Variant, _pick({each.name: each for each in listed}, choice))
+    if operator.name in operator_names():
+        module = import_module(f"kernelgen.genscript.operators.{operator.name}")
+        optimizers = (*spec.specs_in(vars(module)), *optimizers)
+    name, arguments = _split(ast.parse(choice, mode="eval").body)
+    kinds = (each for each in _kinds_of(Variant) if getattr(each, "operator", "") == operator.name)
+    concrete = {each.__name__: each for each in kinds if hasattr(each, "template")}
+    known = {each.name: each for each in optimizers}
+    return typing.cast(Variant, _construct(_pick(concrete, name), arguments, known))
 
 
 def _pick(known: Mapping[str, Any], name: str) -> Any:

@@ -1,9 +1,11 @@
 """An operator is a family of variants. On each backend a variant is one source and one binding."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -43,6 +45,12 @@ class Variant(ABC):
     operator: ClassVar[str]
     template: ClassVar[str]
     implementations: ClassVar[tuple[Implementation, ...]] = ()  # the first that fits is used
+    _users_globals: ClassVar[Mapping[str, Any]] = {}  # of its module, if a user wrote its class
+
+    def __init_subclass__(cls) -> None:
+        """A file that is only run is in `sys.modules` now, and will not be later."""
+        if not is_in_generator(cls):
+            cls._users_globals = getattr(sys.modules.get(cls.__module__), "__dict__", {})
 
     @property
     @abstractmethod
@@ -67,12 +75,28 @@ class Variant(ABC):
     @property
     def spec_file(self) -> Path | None:
         """Where its spec is written, if that can be a user's file."""
-        return None
+        file = self._users_globals.get("__file__")
+        return Path(file).absolute() if file else None
 
     @property
-    def project_folder(self) -> Path | None:
-        """Where a project ships the build of its own specs: beside the file that has them."""
-        return self.spec_file.with_name("generated") if self.spec_file else None
+    def project_folders(self) -> list[Path]:
+        """Where a project may ship its build: beside the spec's file, or in a package above."""
+        if self.is_built_in or not (file := self.spec_file):
+            return []
+        return [folder / "generated" for folder in packages_around(file) or [file.parent]]
+
+    @property
+    def template_folder(self) -> Path | None:
+        """A user's templates, which are searched before the generator's."""
+        if is_in_generator(type(self)):
+            return None
+        return (self.spec_file.parent if self.spec_file else Path.cwd()) / "templates"
+
+    @property
+    def own_operator(self) -> "Operator | None":
+        """The operator of a user's variant, which their module defines beside it."""
+        operators = (each for each in self._users_globals.values() if isinstance(each, Operator))
+        return next((each for each in operators if each.name == self.operator), None)
 
     @property
     def is_built_in(self) -> bool:
@@ -120,7 +144,8 @@ class Variant(ABC):
     @cached_property
     def spec_hash(self) -> str:
         """Stamped on both the library and its binding, and compared when the two meet."""
-        return hash_spec(self.operator, self.name, self, self.entries)
+        origin = [self.origin] if self.template_folder else []  # two users may choose one name
+        return hash_spec(self.operator, self.name, self, self.entries, *origin)
 
 
 def symbol_prefix(backend: str, operator: str, variant: str) -> str:
@@ -130,6 +155,11 @@ def symbol_prefix(backend: str, operator: str, variant: str) -> str:
 
 def is_in_generator(definition: type) -> bool:
     return definition.__module__.startswith("kernelgen.genscript.")
+
+
+def packages_around(file: Path) -> list[Path]:
+    """The folders of the packages that hold a file, from the innermost."""
+    return list(takewhile(lambda folder: (folder / "__init__.py").is_file(), file.parents))
 
 
 @dataclass(frozen=True)
@@ -154,6 +184,9 @@ class Operator:
     takes_optimizers: bool = False  # whether its variants depend on `Selection.optimizers`
     # For an operator whose selectors are its variants' names alone, listed or not.
     variant_named: Callable[[str], Variant] | None = None
+    # Given anything that a user's module defines: None, or if it is a spec that this operator
+    # takes, the operator with that spec's variants in place of its own.
+    for_spec: Callable[[object], "Operator | None"] = lambda definition: None
 
     def requirements_on(self, backend: Backend) -> tuple[Requirement, ...]:
         if backend.requirement is None:

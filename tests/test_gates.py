@@ -149,7 +149,7 @@ def test_an_operators_upper_bound(import_generated, bounded_above, monkeypatch, 
 def test_one_operators_bound_leaves_the_others_on(monkeypatch, tmp_path):
     plain = embedding.OPERATOR
     operators = {"bounded": replace(plain, requirements=(BELOW_TEN,)), "plain": plain}
-    monkeypatch.setattr(gate, "find_operator", operators.get)
+    monkeypatch.setattr(gate, "operator_of", operators.get)
     monkeypatch.setenv("KERNELGEN_ROCM_VERSION", "10.0")
     with pytest.raises(UnsupportedToolchain):
         gate.require("hip", "bounded", tmp_path)

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from kernelgen.genscript.variant import Operator
+from kernelgen.genscript.variant import Operator, Variant
 
 
 def operator_names() -> list[str]:
@@ -13,3 +13,12 @@ def operator_names() -> list[str]:
 def find_operator(name: str) -> Operator:
     operator: Operator = importlib.import_module(f"{__name__}.{name}").OPERATOR
     return operator
+
+
+def operator_of(variant: Variant | str) -> Operator:
+    """Of a variant, or by name. A user's that is known only by name asks nothing of a backend."""
+    if isinstance(variant, Variant):
+        return variant.own_operator or operator_of(variant.operator)
+    if variant in operator_names():
+        return find_operator(variant)
+    return Operator(variant, "", variants=lambda _: (), is_prebuilt=lambda _: False)

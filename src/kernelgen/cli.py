@@ -13,6 +13,7 @@ import click
 from kernelgen import reports
 from kernelgen.build import GENERATED, package
 from kernelgen.build.request import Request, folded
+from kernelgen.build.spec_modules import module_or_path
 from kernelgen.genscript.ascend.chips import MODES
 from kernelgen.genscript.backends import BACKENDS
 from kernelgen.genscript.dtypes import FLOATS
@@ -53,6 +54,14 @@ class _Path(click.Path):
         return Path(os.fsdecode(super().convert(os.path.expanduser(value), param, ctx)))
 
 
+class _Spec(_Path):
+    """A path, or a module's name."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        source = module_or_path(str(value), Path())
+        return source if isinstance(source, str) else super().convert(value, param, ctx)
+
+
 def _names(
     flag: str, name: str, names: _Name | Iterable[str], text: str = ""
 ) -> Callable[[Command], Command]:
@@ -90,9 +99,10 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON,
 _spec_option = click.option(
     "--spec",
     "spec_files",
-    type=_Path(exists=True, dir_okay=False),
+    type=_Spec(exists=True),
+    metavar="MODULE|FILE",
     multiple=True,
-    help="A Python file of your own optimizer specs, used in place of the built-in ones.",
+    help="A module, package or file with your own specs, used in place of the built-in ones.",
 )
 
 
@@ -103,7 +113,12 @@ def _request_options(command: Command) -> Command:
     ]
     options = (
         _names("--backend", "backends", _Name(BACKENDS)),
-        _names("--operator", "operators", _Name(operator_names())),
+        _names(
+            "--operator",
+            "operators",
+            operator_names(),
+            f"Any of {', '.join(operator_names())}, or one of your own. Default: all.",
+        ),
         _spec_option,
         _names(
             "--optimizer",
@@ -172,9 +187,9 @@ def build(out: Path, **request: Any) -> None:
 @main.command("list")
 @_spec_option
 @_json_option
-def list_specs(spec_files: tuple[Path, ...], as_json: bool) -> None:
-    """Show the operators, and the optimizers with their derived types."""
-    report = reports.specs(Request(spec_files=spec_files).chosen_optimizers())
+def list_specs(spec_files: tuple[Path | str, ...], as_json: bool) -> None:
+    """Show the operators, the optimizers with their derived types, and your own specs."""
+    report = reports.specs(Request(spec_files=spec_files))
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(reports.specs_text(report)))
 
 

@@ -2,29 +2,47 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
 from kernelgen.build import GENERATED
 from kernelgen.build.cache import cache_folder, holds_libraries
+from kernelgen.build.request import Request
 from kernelgen.build.toolchains import TOOLCHAINS, Toolchain
 from kernelgen.genscript.dtypes import FLOATS
 from kernelgen.genscript.errors import KernelgenError
 from kernelgen.genscript.operators import find_operator, operator_names
 from kernelgen.genscript.rules.model import Optimizer
-from kernelgen.genscript.variant import Operator
+from kernelgen.genscript.variant import Operator, Selection
 from kernelgen.runtime.gate import require
 
 Report = dict[str, Any]
 
 
-def specs(optimizers: Iterable[Optimizer]) -> Report:
+def specs(request: Request) -> Report:
+    own = request.own_specs
+    optimizers = own.optimizers if request.spec_files else request.chosen_optimizers()
+    selection = Selection(optimizers)
     operators = {
         each.name: {"doc": each.doc, "backends": [backend.name for backend in each.backends]}
         for each in map(find_operator, operator_names())
     }
-    return {"operators": operators, "optimizers": {o.name: _optimizer(o) for o in optimizers}}
+    return {
+        "operators": operators,
+        "optimizers": {each.name: _optimizer(each) for each in optimizers},
+        "specs": {
+            name: {
+                "operator": each.name,
+                "backends": [backend.name for backend in each.backends],
+                "variants": [
+                    f"{each.name}.{variant.name}"
+                    for variant in dict.fromkeys(each.variants(selection))
+                ],
+            }
+            for name, each in own.operators
+        },
+    }
 
 
 def _optimizer(optimizer: Optimizer) -> Report:
@@ -51,13 +69,19 @@ def specs_text(report: Report) -> Iterator[str]:
     yield "Operators"
     for name, operator in report["operators"].items():
         yield f"  {name}: {operator['doc']}"
-    yield "\nOptimizers"
+    if report["optimizers"]:
+        yield "\nOptimizers"
     for name, optimizer in report["optimizers"].items():
         fields = (f"{field}={value!r}" for field, value in optimizer["defaults"].items())
         yield f"  {name}({', '.join(fields)})"
         for state, storage in optimizer["states"].items():
             types = (f"{dtype} for {table}" for table, dtype in storage["dtypes"].items())
             yield f"    {state}: per {storage['per']}; {', '.join(types)} tables"
+    if report["specs"]:
+        yield "\nYour other specs, with their variants"
+    for name, own in report["specs"].items():
+        yield f"  {name}, for {', '.join(own['backends'])}"
+        yield from (f"    {variant}" for variant in own["variants"])
 
 
 def machine() -> Report:

@@ -17,7 +17,6 @@ from kernelgen.build.verify import open_library
 from kernelgen.genscript.backends import BACKENDS, Backend
 from kernelgen.genscript.errors import UnsupportedToolchain
 from kernelgen.genscript.manifest import Manifest
-from kernelgen.genscript.operators import find_operator
 from kernelgen.genscript.output import stale_files, write_files
 from kernelgen.genscript.variant import Variant
 
@@ -41,7 +40,7 @@ def render(request: Request, folder: Path, progress: Progress) -> None:
     progress(f"rendered {len(plan.files)} files in {folder} ({len(written)} changed)")
     for name in plan.outdated:
         progress(f"{name} {_OUTDATED}")
-    for operator in map(find_operator, request.operators):
+    for operator in request.named_operators():
         for backend in request.named_backends():
             if backend not in operator.backends:
                 progress(f"{operator.name} has no kernels for the {backend.name} backend")

@@ -26,7 +26,7 @@ from kernelgen.genscript.render import (
     render_variant,
 )
 from kernelgen.genscript.selectors import parse_selector, selector_of
-from kernelgen.genscript.variant import Variant
+from kernelgen.genscript.variant import Operator, Variant
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def make_plan(request: Request, folder: Path) -> Plan:
         earlier |= manifest.files | part.files_of(whole)
         operators = {*(each.name for each in served), *map(_operator_of, part.listed)}
         outdated += part.keep_the_rest(whole)
-        files |= part.files | part.indexes(operators)
+        files |= part.files | part.indexes(operators, served)
     files[MANIFEST] = manifest.text()  # last, so that it never lists what is yet to be written
     unlisted = sorted(earlier - manifest.files - files.keys())
     return Plan(files, [name for name in unlisted if is_generated(folder / name)], outdated)
@@ -120,12 +120,13 @@ class _BackendPlan:
             self._renew(self._others())
         return [each.source for each in self._others().values() if self._is_outdated(each)]
 
-    def indexes(self, operators: Iterable[str]) -> Files:
+    def indexes(self, operators: Iterable[str], given: Iterable[Operator]) -> Files:
+        """That of a user's operator is left as it is, unless the operator is `given`."""
         names: dict[str, list[str]] = {operator: [] for operator in operators}
         for operator, _, variant in (name.partition(".") for name in self.listed):
             names[operator].append(variant)
-        known = {find_operator(each): names[each] for each in operator_names() if each in names}
-        return render_indexes(self.backend, known)
+        known = dict.fromkeys([*map(find_operator, operator_names()), *given])
+        return render_indexes(self.backend, {o: names[o.name] for o in known if o.name in names})
 
     def files_of(self, operators: Iterable[str]) -> set[str]:
         homes = (self.folder / self.backend.name / operator for operator in operators)

@@ -2,21 +2,20 @@
 
 import os
 import re
-import runpy
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from kernelgen.build.spec_modules import OwnSpecs, read_specs
 from kernelgen.build.toolchains import TOOLCHAINS
-from kernelgen.genscript import spec
 from kernelgen.genscript.ascend.chips import LaunchTarget
 from kernelgen.genscript.backends import BACKENDS, Backend, Target
 from kernelgen.genscript.dtypes import FLOATS, DType
 from kernelgen.genscript.errors import KernelgenError, SpecError, UnsupportedToolchain
-from kernelgen.genscript.operators import find_operator, operator_names
+from kernelgen.genscript.operators import find_operator, operator_names, operator_of
 from kernelgen.genscript.optimizers import BUILT_IN
-from kernelgen.genscript.rules.model import Optimizer, with_distinct_names
+from kernelgen.genscript.rules.model import Optimizer
 from kernelgen.genscript.selectors import parse_selector
 from kernelgen.genscript.variant import Operator, Selection, Variant
 
@@ -27,19 +26,21 @@ class Request:
 
     backends: Sequence[str] = ()
     operators: Sequence[str] = ()
-    spec_files: Sequence[Path] = ()
+    spec_files: Sequence[Path | str] = ()  # a string is a module's name
     optimizers: Sequence[str] = ()
     weights_dtypes: Sequence[str] = ()
     selectors: Sequence[str] = ()
     archs: Sequence[str] = ()
     launch_mode: str | None = None
+    exactly: Sequence[Variant] = ()  # in place of all that the names above would choose
 
     @property
     def names_variants(self) -> bool:
-        return bool(self.spec_files or self.optimizers or self.weights_dtypes or self.selectors)
+        names = self.spec_files, self.optimizers, self.weights_dtypes, self.selectors
+        return any(names) or bool(self.exactly)
 
     def named_targets(self, backend: Backend) -> list[Target]:
-        archs = (folded(arch) for arch in self.archs if _backend_of(arch) is backend)
+        archs = (folded(arch) for arch in self.archs if backend_of(arch) is backend)
         return list(dict.fromkeys(map(backend.target_for, archs)))
 
     def chosen_backends(self) -> list[Backend]:
@@ -48,7 +49,7 @@ class Request:
     def named_backends(self) -> list[Backend]:
         """An arch implies its backend."""
         named = [BACKENDS[name] for name in dict.fromkeys(self.backends)]
-        owners = {_backend_of(arch): arch for arch in self.archs}
+        owners = {backend_of(arch): arch for arch in self.archs}
         for owner, arch in owners.items():
             if named and owner not in named:
                 raise KernelgenError(f"--arch {arch} needs --backend {owner.name}")
@@ -66,7 +67,7 @@ class Request:
         return [BACKENDS[name] for name in names]
 
     def launch_target(self) -> LaunchTarget | None:
-        chips = [arch for arch in self.archs if _backend_of(arch).has_launchers]
+        chips = [arch for arch in self.archs if backend_of(arch).has_launchers]
         targets = [LaunchTarget.parse(chip, self.launch_mode) for chip in chips]
         if any(target != targets[0] for target in targets):
             raise KernelgenError(
@@ -90,9 +91,21 @@ class Request:
             warn(f"skipping {backend.name}: {error}")
             return []
 
+    @cached_property
+    def own_specs(self) -> OwnSpecs:
+        return read_specs(self.spec_files)
+
+    def named_operators(self) -> list[Operator]:
+        own = (each for _, each in self.own_specs.operators if each.name not in operator_names())
+        known = {folded(each.name): each for each in (*map(find_operator, operator_names()), *own)}
+        for name in self.operators:
+            if folded(name) not in known:
+                names = ", ".join(each.name for each in known.values())
+                raise SpecError(f"there is no operator {name!r}; there are {names}")
+        return [known[folded(name)] for name in self.operators]
+
     def chosen_optimizers(self) -> tuple[Optimizer, ...]:
-        paths = {path.resolve(): path for path in self.spec_files}.values()
-        own = with_distinct_names(each for path in paths for each in _read_specs(path))
+        own = self.own_specs.optimizers
         known = {folded(each.name): each for each in (*BUILT_IN, *own)}
         for name in self.optimizers:
             if folded(name) not in known:
@@ -101,29 +114,60 @@ class Request:
         return tuple([known[folded(name)] for name in self.optimizers] or own or BUILT_IN)
 
     def variants(self) -> dict[Operator, list[Variant]]:
-        if self.selectors:
-            return self._selected_variants()
+        if self.exactly or self.selectors:
+            return _by_operator(self.exactly or self._selected_variants())
         dtypes = tuple(map(DType.parse, self.weights_dtypes)) or FLOATS
         selection = Selection(self.chosen_optimizers(), dtypes)
-        operators = list(map(find_operator, self.operators or operator_names()))
-        if not self.operators and (self.spec_files or self.optimizers):
-            operators = [each for each in operators if each.takes_optimizers]
-        return {each: list(dict.fromkeys(each.variants(selection))) for each in operators}
+        listed = (each.variants(selection) for each in self._chosen_operators())
+        return _by_operator(variant for variants in listed for variant in variants)
 
-    def _selected_variants(self) -> dict[Operator, list[Variant]]:
+    def _chosen_operators(self) -> list[Operator]:
+        """A user's specs take the place of the built-in ones of their operator."""
+        own = [operator for _, operator in self.own_specs.operators]
+        if self.operators:
+            return [
+                operator
+                for named in self.named_operators()
+                for operator in [each for each in own if each.name == named.name] or [named]
+            ]
+        built_in = list(map(find_operator, operator_names()))
+        for_optimizers = [each for each in built_in if each.takes_optimizers]
+        if self.optimizers:
+            return for_optimizers
+        if self.own_specs.optimizers:
+            return for_optimizers + own
+        return own or built_in
+
+    def _selected_variants(self) -> list[Variant]:
         if self.operators or self.optimizers or self.weights_dtypes:
             raise KernelgenError(
                 "--variant says everything, so it takes no --operator, --optimizer or "
                 "--weights-dtype"
             )
         optimizers = (*BUILT_IN, *self.chosen_optimizers())
-        variants: dict[Operator, list[Variant]] = {}
-        for variant in dict.fromkeys(parse_selector(each, optimizers) for each in self.selectors):
-            variants.setdefault(find_operator(variant.operator), []).append(variant)
-        return variants
+        own = [operator for _, operator in self.own_specs.operators]
+        return [parse_selector(each, optimizers, own) for each in self.selectors]
 
 
-def _backend_of(arch: str) -> Backend:
+def _by_operator(variants: Iterable[Variant]) -> dict[Operator, list[Variant]]:
+    """Refuses two whose files would overwrite each other, or share an operator's folder."""
+    operators: dict[str, Operator] = {}
+    found: dict[str, dict[str, Variant]] = {}
+    for variant in variants:
+        if (name := variant.operator) not in operators:
+            operators[name], found[name] = operator_of(variant), {}
+        first = next(iter(found[name].values()), variant)
+        if variant.own_operator is first.own_operator:
+            first = found[name].setdefault(variant.name, variant)
+        if first != variant:
+            raise SpecError(
+                f"{first.origin} and {variant.origin} would both be rendered as "
+                f"{name}.{variant.name}; rename one"
+            )
+    return {operators[name]: list(each.values()) for name, each in found.items()}
+
+
+def backend_of(arch: str) -> Backend:
     for backend in BACKENDS.values():
         if re.fullmatch(backend.arch_pattern, folded(arch)):
             return backend
@@ -134,20 +178,3 @@ def _backend_of(arch: str) -> Backend:
 def folded(name: str) -> str:
     """What the spellings of a name have in common."""
     return re.sub(r"[\s_-]", "", name).lower()
-
-
-def _read_specs(path: Path) -> tuple[Optimizer, ...]:
-    """Run a user's file, and return the specs that it defines."""
-    try:
-        found = spec.specs_in(runpy.run_path(str(path), run_name=path.stem))
-    except SyntaxError as error:
-        place = f"{error.filename}:{error.lineno}" if error.filename else path
-        raise SpecError(f"{place}: {error.msg}") from None
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(path)]
-        problem = error if isinstance(error, SpecError) else f"{type(error).__name__}: {error}"
-        raise SpecError(f"{path}{''.join(lines[-1:])}: {problem}") from None
-    if not found:
-        raise SpecError(f"{path} defines no class decorated with @spec.optimizer")
-    return found

@@ -6,14 +6,15 @@ from pathlib import Path
 from kernelgen.build.cache import holds_libraries
 from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.genscript.errors import UnsupportedToolchain
-from kernelgen.genscript.operators import find_operator
+from kernelgen.genscript.operators import operator_of
 from kernelgen.genscript.selectors import selector_of
 from kernelgen.genscript.variant import Variant
 
 
-def require(backend: str, operator: str, package_file: str | Path) -> None:
-    """Raise `UnsupportedToolchain` unless the operator has been compiled, or could be."""
-    toolchain, declared = TOOLCHAINS[backend], find_operator(operator)
+def require(backend: str, subject: Variant | str, package_file: str | Path) -> None:
+    """Raise `UnsupportedToolchain` unless an operator, or a variant's, is compiled or could be."""
+    toolchain, declared = TOOLCHAINS[backend], operator_of(subject)
+    operator = declared.name
     if toolchain.backend not in declared.backends:
         raise UnsupportedToolchain(f"{operator} has no kernels for the {backend} backend")
     toolchain.check_version(declared.requirements_on(toolchain.backend), f"{backend}.{operator}")
@@ -33,11 +34,12 @@ def not_built(variant: Variant | str, where: str, cause: Exception) -> Unsupport
         command.append(name)
     else:
         name = f"{variant.operator}.{variant.name}"
-        if not (variant.is_built_in or variant.spec_file):  # so no command can name it
+        folders, is_in_script = variant.project_folders, variant.origin.startswith("__main__.")
+        if is_in_script or not (variant.is_built_in or folders):  # so no command can name it
             return UnsupportedToolchain(f"{name} cannot be compiled here: {cause}")
         command.append(selector_of(variant))
-        if variant.spec_file and not variant.is_built_in:
-            command += ["--spec", str(variant.spec_file), "--out", str(variant.project_folder)]
+        if folders:
+            command += ["--spec", str(variant.spec_file), "--out", str(folders[0])]
     return UnsupportedToolchain(
         f"{name} has not been built, and cannot be compiled here: {cause}. Where there is a "
         f"toolchain for it, this builds it: {shlex.join(command)}"

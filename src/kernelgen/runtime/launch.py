@@ -17,7 +17,7 @@ from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.build.unit import Unit, digest
 from kernelgen.build.verify import open_library
 from kernelgen.genscript.errors import UnsupportedToolchain
-from kernelgen.genscript.operators import find_operator
+from kernelgen.genscript.operators import operator_of
 from kernelgen.genscript.variant import Variant, symbol_prefix
 from kernelgen.runtime.devices import Launcher, runtime_for
 from kernelgen.runtime.gate import not_built
@@ -80,7 +80,7 @@ class Library:
             if unit.prebuilt.exists():
                 return unit.prebuilt
         try:
-            requirements = find_operator(operator).requirements_on(runtime.backend)
+            requirements = operator_of(self.variant or operator).requirements_on(runtime.backend)
             toolchain.check_compiler(requirements, f"{self.backend}.{operator}")
             toolchain.check_driver()
             target = toolchain.best_target(targets)

@@ -56,9 +56,10 @@ def load_for(variant: Variant, backend: Backend) -> ModuleType:
 
 
 def _import_binding(variant: Variant, backend: Backend) -> ModuleType:
-    binding, project = f"{variant.folder(backend)}/{variant.name}.py", variant.project_folder
-    shipped = project if project and (project / binding).exists() else GENERATED
-    require(backend.name, variant.operator, shipped / binding)
+    binding = f"{variant.folder(backend)}/{variant.name}.py"
+    projects = [each for each in variant.project_folders if (each / binding).exists()]
+    shipped = projects[0] if projects else GENERATED
+    require(backend.name, variant, shipped / binding)
     # An edited spec or template must never meet an old library.
     if not is_stamped(variant, backend, shipped):
         from kernelgen.genscript.render import render_variant  # slow to import, and to run
@@ -66,7 +67,7 @@ def _import_binding(variant: Variant, backend: Backend) -> ModuleType:
         files = render_variant(variant, backend)
         if stale_files(files, shipped):
             return import_file(cached_sources(files) / binding)
-    if shipped is project:
+    if projects:
         return import_file(shipped / binding)
     return import_module(f"kernelgen.generated.{binding[:-3].replace('/', '.')}")
 

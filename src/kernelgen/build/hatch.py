@@ -1,0 +1,75 @@
+"""The hatch build hook, which puts a project's compiled kernels into its wheel."""
+
+import shutil
+import sys
+import sysconfig
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from hatchling.plugin import hookimpl
+
+from kernelgen.build.package import build
+from kernelgen.build.project import requests_of
+from kernelgen.build.request import Request
+from kernelgen.build.spec_modules import put_on_path
+from kernelgen.genscript.errors import KernelgenError
+
+
+class KernelBuildHook(BuildHookInterface):  # type: ignore[type-arg]
+    PLUGIN_NAME = "kernelgen"
+
+    scratch: Path | None = None
+
+    def requests(self) -> dict[Path, Request]:
+        """What to build, by the folder of the package that it goes into."""
+        root = Path(self.root)
+        put_on_path(*(root / each for each in self.build_config.sources), root)
+        return requests_of(self.config, root)
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if self.target_name != "wheel":
+            return
+        try:
+            for package, request in self.requests().items():
+                folder = package / "generated"
+                if version != "editable":
+                    folder = self._in_wheel(folder, build_data)
+                build(request, folder, self.app.display_info, self.warn)
+        except KernelgenError as error:
+            self._remove_scratch()
+            self.app.abort(f"kernelgen: {error}")
+
+    def _in_wheel(self, folder: Path, build_data: dict[str, Any]) -> Path:
+        """A fresh folder that takes its place, so that nothing of an earlier build is shipped."""
+        self.scratch = self.scratch or Path(tempfile.mkdtemp(prefix="kernelgen-"))
+        place = self.build_config.get_distribution_path(str(folder.relative_to(self.root)))
+        self.build_config.build_reserved_paths.add(place)
+        build_data["force_include"][str(self.scratch / place)] = place
+        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        build_data["pure_python"] = False
+        if not build_data.get("infer_tag"):  # another hook's extension needs a narrower tag
+            build_data.setdefault("tag", f"py3-none-{platform}")
+        return self.scratch / place
+
+    def warn(self, message: str) -> None:
+        """pip and uv hide what a successful build prints, so this goes to their terminal too."""
+        self.app.display_warning(message)
+        if not sys.stderr.isatty():
+            with suppress(OSError), open("/dev/tty", "w") as terminal:
+                print(f"\nkernelgen: {message}", file=terminal)
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self._remove_scratch()
+
+    def _remove_scratch(self) -> None:
+        if self.scratch:
+            shutil.rmtree(self.scratch)
+            self.scratch = None
+
+
+@hookimpl
+def hatch_register_build_hook() -> type[KernelBuildHook]:
+    return KernelBuildHook
