@@ -1,8 +1,10 @@
 """Row operators: the argument lists and signatures of a traced `@spec.rowwise` function."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 from kernelgen.genscript.arguments import Access, Argument, Entry, Limit, Scalar, Tensor
@@ -39,6 +41,7 @@ class RowOperator:
     name: str
     origin: str
     form: Form
+    file: str | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, spec: RowSpec, key: Key) -> "RowOperator":
@@ -46,7 +49,8 @@ class RowOperator:
         form, function = spec.forms[key], spec.function
         origin = ".".join(map(identifier, f"{function.__module__}.{spec.name}".split(".")))
         interface = form.inputs, form.outputs, form.differentiable, len(form.saved)
-        return cls(f"{identifier(spec.name)}_{hash_spec(origin, key, interface)[:8]}", origin, form)
+        name = f"{identifier(spec.name)}_{hash_spec(origin, key, interface)[:8]}"
+        return cls(name, origin, form, function.__globals__.get("__file__"))
 
     @cached_property
     def tensors(self) -> list[Input]:
@@ -109,6 +113,10 @@ class RowKernels(Variant):
     @property
     def origin(self) -> str:
         return self.of.origin
+
+    @property
+    def spec_file(self) -> Path | None:
+        return Path(self.of.file).absolute() if self.of.file else None
 
     @property
     def is_built_in(self) -> bool:
@@ -200,14 +208,29 @@ def variants(selection: Selection) -> Iterator[Variant]:
             yield RowKernels(operator, tuple(types))
 
 
-def variant_named(name: str) -> Variant:
-    """Any form of a built-in spec, for any types."""
-    for _, operator in _built_in():
-        if (rest := name.lower().removeprefix(f"{operator.name}_")) != name.lower():
+def for_spec(definition: object) -> Operator | None:
+    if forms := getattr(definition, "__row_operators__", None):
+        named = partial(variant_named, forms=forms)
+        return replace(OPERATOR, variants=partial(_usual_variants, forms), variant_named=named)
+    return None
+
+
+def _usual_variants(forms: Sequence[RowOperator], selection: Selection) -> Iterator[Variant]:
+    """Every form. Columns may stay fp32, as under autocast, and a row may have a label."""
+    for form, dtype in product(forms, selection.weights_dtypes):
+        for columns, per_row in product((dtype, FP32), (FP32, INT64)):
+            types = {Role.ROWS: dtype, Role.COLUMNS: columns, Role.PER_ROW: per_row}
+            yield RowKernels(form, tuple(types[each.role] for each in form.tensors))
+
+
+def variant_named(name: str, forms: Sequence[RowOperator] = ()) -> Variant:
+    """Any of these forms, or else of a built-in spec's, for any types."""
+    for operator in forms or [each for _, each in _built_in()]:
+        if (rest := name.lower().removeprefix(f"{operator.name.lower()}_")) != name.lower():
             types = tuple(map(DType.parse, rest.split("_")))
             if len(types) == len(operator.tensors) and set(types) <= set(INPUT_TYPES):
                 return RowKernels(operator, types)
-    raise SpecError(f"{name!r} is no form of a built-in row operator, with a type for each tensor")
+    raise SpecError(f"{name!r} is no form of a known row operator, with a type for each tensor")
 
 
 OPERATOR = Operator(
@@ -216,4 +239,5 @@ OPERATOR = Operator(
     variants,
     is_prebuilt=lambda variant: False,
     variant_named=variant_named,
+    for_spec=for_spec,
 )

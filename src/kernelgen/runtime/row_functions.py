@@ -41,7 +41,9 @@ def row_function(function: Callable[..., Any]) -> Callable[..., Any]:
         key += [arguments[name] is None for name in optional]
         return forms[tuple(key)].call(arguments)
 
-    return _with_parameters_of(function, run)
+    call = _with_parameters_of(function, run)
+    vars(call).update(__row_spec__=spec, __row_operators__=[f.operator for f in forms.values()])
+    return call
 
 
 def check() -> None:
