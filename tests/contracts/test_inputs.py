@@ -95,6 +95,27 @@ def test_inputs_are_left_alone(kind, hardware):
     assert not any(x._version for x in read.values())
 
 
+def lazily_negated(x):
+    """The same values, which memory holds with the other sign."""
+    return (-x)._neg_view() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+
+@subjects()
+def test_a_lazily_negated_input_or_gradient_is_read_with_its_sign(kind, hardware):
+    def outcome(given):
+        subject = kind(hardware)
+        inputs = {n: x if n in kind.written else given(x) for n, x in subject.inputs(0).items()}
+        leaves = [inputs[name].requires_grad_() for name in kind.differentiable]
+        results = subject.results(inputs)
+        if kind.trains or leaves:
+            results[0].backward(given(torch.ones_like(results[0])))
+            subject.step()
+            results = [*results, *(leaf.grad for leaf in leaves), *subject.results(inputs)]
+        return list(results)
+
+    assert_same_bits(outcome(lazily_negated), outcome(lambda x: x))
+
+
 def loss_that_saved(tensor):
     factor = torch.ones((), device=tensor.device, requires_grad=True)
     return (factor * tensor.detach()).sum()

@@ -54,6 +54,16 @@ def with_contiguous_rows(matrix: Tensor) -> Tensor:
     return distinct.detach().contiguous().expand(matrix.shape)
 
 
+def with_sign_in_memory(negated: Tensor) -> Tensor:
+    """A contiguous copy of a view that torch negates only as it is read."""
+    return torch.empty_like(negated, memory_format=torch.contiguous_format).copy_(negated.detach())
+
+
+def refuse_negated(name: str) -> None:
+    """For a tensor that a kernel writes to or keeps, which a copy cannot stand in for."""
+    raise ValueError(f"{name} is a lazily negated view: pass its resolve_neg()")
+
+
 def refuse_expanded(tensor: Tensor, name: str) -> None:
     """For a tensor that a kernel writes to."""
     if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
