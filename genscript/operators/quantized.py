@@ -1,17 +1,20 @@
 """Table-batched lookup of quantized rows, for serving. One launch serves the tables of a format."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from kernelgen.genscript.arguments import Access, Argument, Entry, Record, Scalar, Tensor
 from kernelgen.genscript.ascend.pipeline import REPORT_WORDS, Kernel, Pipeline
-from kernelgen.genscript.dtypes import BOOL, FP32, INDICES, INT32, UINT8, DType
+from kernelgen.genscript.dtypes import BOOL, FP32, INDICES, INT32, INT64, UINT8, DType
 from kernelgen.genscript.faults import FAULT_ARGUMENT
 from kernelgen.genscript.operators import embedding
 from kernelgen.genscript.row_formats import FORMATS, RowFormat
+from kernelgen.genscript.signatures import Result, Signature
 from kernelgen.genscript.variant import Operator, Selection, Variant
 
 SPARE_BYTES = 64  # after the last row, so that a kernel may read whole vectors
+RANGE_BYTES = 8  # an fp32 scale and bias, after each feature's codes in int8 output
 MAX_STORED_ROWS = 2**31 - 1
 NO_REMAPPING = -1
 UNIT_BYTES = 16  # a keyed table's records are aligned to this, and its links count in it
@@ -50,7 +53,7 @@ class QuantizedLookup(Variant):
     template = "lookup"
 
     format: RowFormat
-    output: DType = FP32
+    output: DType = FP32  # UINT8 gives each id's stored bytes, without pooling and on a CPU
     pooled: bool = True
     keyed: bool = False  # its tables take any id
 
@@ -58,6 +61,14 @@ class QuantizedLookup(Variant):
     def name(self) -> str:
         kind = "_keyed" * self.keyed + "_none" * (not self.pooled)
         return f"lookup{kind}_{self.format.name}_to_{self.output}"
+
+    @property
+    def copies_rows(self) -> bool:
+        return self.output is UINT8
+
+    @property
+    def spare_bytes(self) -> int:
+        return SPARE_BYTES
 
     @property
     def prefix_bytes(self) -> int:
@@ -99,7 +110,45 @@ class QuantizedLookup(Variant):
         return Pipeline(self.entries[0], kernels, f"cores * {REPORT_WORDS}", tile_size=1024)
 
 
+@dataclass(frozen=True)
+class Encode(Variant):
+    """Turns a lookup's fp32 output into FBGEMM's int8 output."""
+
+    operator = "quantized"
+    template = "encode"
+    range_bytes: ClassVar[int] = RANGE_BYTES
+
+    @property
+    def name(self) -> str:
+        return "encode_int8"
+
+    @property
+    def signatures(self) -> Mapping[Signature, str]:
+        return {ENCODE: "encode"}
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        arguments = (
+            Tensor("values", FP32, ("rows", "columns")),
+            Tensor("starts", INT64, ("features",), doc="each feature's first column"),
+            Tensor(
+                *("encoded", UINT8, ("rows", "row_bytes"), Access.OUTPUT),
+                doc="for each feature, a code for each column, an fp32 scale and an fp32 bias",
+            ),
+        )
+        derived = {"row_bytes": f"columns + {RANGE_BYTES} * features"}
+        return (Entry("encode", "Quantize each feature of each row.", arguments, derived=derived),)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.entries[0], [Kernel("encode_rows")], tile_size=1024)
+
+
+ENCODE = Signature("quantized_encode", Encode, {}, ("values", "starts"), (Result("encoded"),))
+
+
 def variants(selection: Selection) -> Iterator[Variant]:
+    yield Encode()
     for row_format in FORMATS.values():
         yield QuantizedLookup(row_format)
     for name in ("int8", "int4"):
@@ -112,7 +161,8 @@ def variants(selection: Selection) -> Iterator[Variant]:
 
 
 def is_prebuilt(variant: Variant) -> bool:
-    assert isinstance(variant, QuantizedLookup)
+    if not isinstance(variant, QuantizedLookup):
+        return False
     return variant.pooled and variant.format.name in ("int8", "int4")
 
 

@@ -1,6 +1,8 @@
 """FBGEMM's inference module, as a `QuantizedEmbeddingBags`."""
 
-from collections.abc import Iterator, Sequence
+import logging
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -26,9 +28,10 @@ from kernelgen.fbgemm.enums import (
     SparseType,
 )
 from kernelgen.fbgemm.foreign_tools import refuse_foreign_tools
+from kernelgen.fbgemm.inference_members import MEMBERS
 from kernelgen.fbgemm.options import RecordCacheMetrics
-from kernelgen.fbgemm.state_dict import table_layout
 from kernelgen.quantized import FORMATS, Minifloat, QuantizedEmbeddingBags
+from kernelgen.quantized.lookups import STORED
 from kernelgen.tables.table import HostTable, Table
 from kernelgen.torch_compat.modules import Loading, StoringModule, submodules_of
 from kernelgen.torch_compat.tracing import is_tracing
@@ -41,7 +44,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
 
     bags: QuantizedEmbeddingBags
     weight_initialized = True
-    scale_bias_size_in_bytes = 4
+    scale_bias_size_in_bytes, reverse_qparam = 4, False
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         feature_names_per_table: list[list[str]] | None = None,
         indices_dtype: torch.dtype = torch.int32,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # under TorchRec, FBGEMM's class is a base too
         unsupported(
             reverse_qparam=reverse_qparam, scale_bias_size_in_bytes=scale_bias_size_in_bytes != 4
         )
@@ -83,6 +86,14 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         self.pooling_mode = PoolingMode(pooling_mode)
         self.output_dtype = SparseType(output_dtype).as_int()
         self.row_alignment = row_alignment or (1 if device.type == "cpu" else 16)
+        self.uuid, self.indices_dtype = str(uuid.uuid4()), indices_dtype
+        self.enforce_hbm, self.uvm_host_mapped = enforce_hbm, uvm_host_mapped
+        self.cache_algorithm, self.cache_assoc = cache_algorithm, cache_assoc
+        self.cache_load_factor, self.cache_sets = cache_load_factor, cache_sets
+        self.cache_reserved_memory = cache_reserved_memory
+        self.record_cache_metrics = record_cache_metrics or RecordCacheMetrics(False, False)
+        self.gather_uvm_cache_stats = gather_uvm_cache_stats
+        is_int8 = SparseType(output_dtype) is SparseType.INT8
         bits, bias = fp8_exponent_bits, fp8_exponent_bias
         known = FORMATS | {
             "fp8": Minifloat(8, 4 if bits is None else bits, 7 if bias is None else bias)
@@ -105,11 +116,12 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
             self.pooling_mode.name,
             device,
             feature_tables=feature_table_map,
-            output_dtype=float_type("output_dtype", output_dtype),
+            output_dtype=torch.uint8 if is_int8 else float_type("output_dtype", output_dtype),
             bad_ids=self._read_bounds_check_mode(bounds_check_mode),
             row_alignment=self.row_alignment,
             count_padding=True,
         )
+        self._lay_out_int8_output()
         self.feature_table_map = list(self.bags.options.feature_tables)
         self.dims = [table.dim for table in tables]
         self.total_D = sum(self.dims[index] for index in self.feature_table_map)
@@ -131,6 +143,27 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         if output.is_cpu and not is_tracing():
             self._warn_of_skipped_ids()
         return output
+
+    def convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
+        if self.bags.output_dtype is torch.uint8:
+            self.bags.set_output_dtype(torch.uint8)  # the layout that every device has
+        try:
+            super().convert_tensors(convert)
+        finally:
+            self._lay_out_int8_output()
+
+    def _lay_out_int8_output(self) -> None:
+        """Without pooling, FBGEMM's CPU gives int8 rows as they are stored."""
+        if (
+            self.bags.output_dtype is torch.uint8
+            and self.use_cpu
+            and self.pooling_mode is PoolingMode.NONE
+            and set(self.bags.formats) == {FORMATS["int8"]}
+        ):
+            self.bags.set_output_dtype(STORED)
+
+    def log(self, msg: str) -> None:
+        logging.getLogger(__name__).info("[TBE=%s] %s", self.uuid, msg)
 
     def split_embedding_weights(self, split_scale_shifts: bool = True) -> list[Parts]:
         """Views of each table's codes and of its headers, or else of its whole padded rows."""
@@ -226,12 +259,21 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
             self.to_empty(device=device)
         self.to(device)
 
+    def reset_embedding_spec_location(
+        self, device: torch.device, target_location: EmbeddingLocation
+    ) -> None:
+        self.reset_weights_placements_and_offsets(device, target_location)
+
     def _keep_up(self, *arguments: object, **keywords: object) -> None:
         """There is no cache, and nothing else that could fall out of date."""
 
     prefetch = reset_cache_states = update_cache_load_factor = recompute_module_buffers = _keep_up
 
-    reset_uvm_cache_stats = reset_cache_miss_counter = _keep_up
+    reset_uvm_cache_stats = reset_cache_miss_counter = prefetch_1way = prefetch_32way = _keep_up
+
+    initialize_logical_weights_placements_and_offsets = _keep_up
+
+    initialize_physical_weights_placements_and_offsets = _keep_up
 
     def get_uvm_cache_stats(self) -> Tensor:
         """With no cache, this and the other counts are 0."""
@@ -248,20 +290,15 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
 
     print_cache_miss_counter = print_uvm_cache_stats
 
-    @property
-    def feature_names(self) -> list[str]:
-        return [spec[0] for spec in self.embedding_specs]
-
-    @property
-    def weights_tys(self) -> Tensor:
-        kinds = [SparseType(self.embedding_specs[at][3]).as_int() for at in self.feature_table_map]
-        return torch.tensor(kinds, dtype=torch.uint8, device=self.current_device)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in MEMBERS:
+            raise AttributeError(f"{name} follows from the tables, so it cannot be replaced")
+        super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         """Serves `weights_host`, `weights_offsets`, `D_offsets` and their kin."""
-        if name in ("D_offsets", "rows_per_table"):
-            shapes = [spec[1:3] for spec in self.embedding_specs]
-            return table_layout(shapes, self.feature_table_map)[name].to(self.current_device)
+        if name in MEMBERS:
+            return MEMBERS[name](self)
         if flat_member(name) == "weights":
             return flat_buffers.member(name, self._flat(), self.feature_table_map)
         return super().__getattr__(name)

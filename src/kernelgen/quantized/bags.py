@@ -13,7 +13,7 @@ from kernelgen.genscript.row_formats import Plain, RowFormat, parse_format
 from kernelgen.quantized.encoding import decode
 from kernelgen.quantized.engine import Engine
 from kernelgen.quantized.layout import QuantizedTable
-from kernelgen.quantized.lookups import Options
+from kernelgen.quantized.lookups import Options, OutputType
 from kernelgen.quantized.module import QuantizedModule
 from kernelgen.quantized.old_pickles import upgraded
 from kernelgen.runtime.checks import choice, integer
@@ -28,10 +28,9 @@ from kernelgen.tables.options import (
     index_of,
     indices_by_name,
     named_tables,
-    output_type,
 )
 from kernelgen.tables.table import HostTable, Table
-from kernelgen.torch_compat.modules import Loading, has_load_hooks
+from kernelgen.torch_compat.modules import Loading, has_load_hooks, notes_in
 from kernelgen.torch_compat.storage import sliceable, with_own_storage
 from kernelgen.torch_compat.tracing import is_tracing
 
@@ -40,6 +39,7 @@ Formats = Format | Sequence[Format] | Mapping[Any, Format]
 
 _Value = TypeVar("_Value")
 _HOLDERS = ("weight.", "remapping.")
+_POOLED_BY = "pooled_by."
 
 
 class QuantizedEmbeddingBags(QuantizedModule):
@@ -54,10 +54,13 @@ class QuantizedEmbeddingBags(QuantizedModule):
         remappings: for a table's name or index, the stored row of each id, or -1 if it is pruned.
         row_alignment: pad rows to a multiple of this many bytes. By default, as few as are fast.
         count_padding: whether padding ids count in a mean, as pruned ids do.
-        feature_tables, output_dtype, bad_ids: as for `EmbeddingBags`.
+        output_dtype: a float type, `torch.uint8` for FBGEMM's int8 output, or "stored" for each
+            id's row as it is stored.
+        feature_tables, bad_ids: as for `EmbeddingBags`.
     """
 
     engine: Engine
+    _keeps_padding = False
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class QuantizedEmbeddingBags(QuantizedModule):
         device: torch.device | str | None = None,
         *,
         feature_tables: FeatureTables = None,
-        output_dtype: torch.dtype | None = None,
+        output_dtype: OutputType = None,
         bad_ids: str = "raise",
         remappings: Mapping[Any, Tensor] | None = None,
         row_alignment: int | None = None,
@@ -80,12 +83,12 @@ class QuantizedEmbeddingBags(QuantizedModule):
         options = checked_options(
             self.tables, feature_tables, pooling, output_dtype, bad_ids, count_padding
         )
-        rows = []
+        rows, sizes, self._keeps_padding = [], [], row_alignment is not None
         for table, row_format in zip(self.tables, self.formats, strict=True):
-            size = padded_bytes(table, row_format, row_alignment)
-            rows.append(torch.empty(table.rows, size, dtype=torch.uint8, device="meta"))
+            sizes.append(padded_bytes(table, row_format, row_alignment))
+            rows.append(torch.empty(table.rows, sizes[-1], dtype=torch.uint8, device="meta"))
         device = torch.empty(0, device=device).device
-        self._start(options, rows, self._by_index(remappings or {}), device)
+        self._start(options, rows, sizes, self._by_index(remappings or {}), device)
 
     @property
     def options(self) -> Options:
@@ -129,6 +132,10 @@ class QuantizedEmbeddingBags(QuantizedModule):
         with self.engine.lock:
             self.engine.place(self.weights, self._by_index(remappings), self.device)
 
+    def set_output_dtype(self, output_dtype: OutputType) -> None:
+        """Takes what the constructor does."""
+        self.engine.set_options(self.options.with_output(output_dtype))
+
     def train(self, mode: bool = True) -> Self:
         """A loader that assigns buffers ends with `eval()`. A tracer could not take them in."""
         if not is_tracing():
@@ -145,7 +152,7 @@ class QuantizedEmbeddingBags(QuantizedModule):
             if device != self.device:
                 self.check()
                 return self.engine.place(self.padded_weights, remappings, device)
-            for each in (*rows, *remappings.values()):
+            for each in (*rows, *remappings.values(), *self.pooled_by.buffers()):
                 if each.device == device:
                     convert(each)  # it may work in place, as share_memory() does
             self.engine.unbind()
@@ -154,6 +161,7 @@ class QuantizedEmbeddingBags(QuantizedModule):
     def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """`self.weight` and `self.remapping` save the tables."""
         self.check()
+        notes_in(saved, prefix)["pooling"] = self.options.pooling
         super().save_tensors(saved, prefix, keep_vars)
 
     def load_state_dict(
@@ -168,6 +176,7 @@ class QuantizedEmbeddingBags(QuantizedModule):
 
     @uninterrupted
     def load_tensors(self, loading: Loading) -> None:
+        self._check_pooling(loading)
         prefixes = tuple(loading.prefix + each for each in _HOLDERS)
         saved = {k: loading.saved.pop(k) for k in list(loading.saved) if k.startswith(prefixes)}
         row_keys, remapping_keys = self._keys(loading.prefix, saved)
@@ -183,6 +192,21 @@ class QuantizedEmbeddingBags(QuantizedModule):
     def extra_repr(self) -> str:
         formats = ", ".join(dict.fromkeys(each.name for each in self.formats))
         return f"{len(self.tables)} tables of {formats}, pooling={self.options.pooling!r}"
+
+    def _check_pooling(self, loading: Loading) -> None:
+        """A sum has no key, since some loaders refuse an older checkpoint that lacks one."""
+        prefix, own = loading.prefix + _POOLED_BY, self.options.pooling
+        saved = loading.notes.get("pooling", own)
+        for key in [key for key in loading.saved if key.startswith(prefix)]:
+            del loading.saved[key]
+            saved = key.removeprefix(prefix)
+        if saved != own:
+            problem = (
+                f"it was saved with pooling={saved!r}, but the module has {own!r}. To pool these "
+                f'rows in another way, load {{k: v for k, v in saved.items() if "{_POOLED_BY}" '
+                "not in k}"
+            )
+            refuse_checkpoint([problem], RuntimeError)
 
     def _by_index(self, given: Mapping[Any, _Value]) -> dict[int, _Value]:
         return {self.table_index(table): each for table, each in given.items()}
@@ -202,6 +226,7 @@ class QuantizedEmbeddingBags(QuantizedModule):
         self,
         options: Options,
         rows: list[Tensor],
+        sizes: list[int],
         remappings: dict[int, Tensor],
         device: torch.device,
     ) -> None:
@@ -209,15 +234,15 @@ class QuantizedEmbeddingBags(QuantizedModule):
             QuantizedTable(
                 *(str(table.name), table.rows, table.dim, torch.uint8, table.padding_id),
                 format=row_format,
-                padded_bytes=padded.shape[1],
+                padded_bytes=size,
                 on_host=isinstance(table, HostTable),
             )
-            for table, row_format, padded in zip(self.tables, self.formats, rows, strict=True)
+            for table, row_format, size in zip(self.tables, self.formats, sizes, strict=True)
         ]
-        self.engine = Engine(tables, options)
+        self.engine = Engine(tables, options, self._keeps_padding)
         self.engine.place(rows, remappings, device)
         self.weight, self.remapping = self.engine.weight, self.engine.remapping
-        self.ends = self.engine.ends
+        self.ends, self.pooled_by = self.engine.ends, self.engine.pooled_by
 
     def __copy__(self) -> Self:
         """It shares the rows."""
@@ -237,19 +262,21 @@ class QuantizedEmbeddingBags(QuantizedModule):
         # `torch.load` may map the tensors to another device, and this one goes with them.
         engine = rows, remappings, torch.empty(0, device=self.device)
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"engine": engine, "options": self.options}
+        sizes = [table.padded_bytes for table in self.engine.tables]
+        return state | {"engine": engine, "options": self.options, "padded_bytes": sizes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = upgraded(state) if "_lookup" in state else dict(state)
         places, remappings, on_device = state.pop("engine")
-        options = state.pop("options")
+        options, sizes = state.pop("options"), state.pop("padded_bytes", None)
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._indices = indices_by_name(self.tables)
         rows = [
             sliceable(flat)[first : first + table.rows * size].view(table.rows, size)
             for table, (flat, first, size) in zip(self.tables, places, strict=True)
         ]
-        self._start(options, rows, remappings, on_device.device)
+        sizes = sizes or [each.shape[1] for each in rows]
+        self._start(options, rows, sizes, remappings, on_device.device)
 
 
 def dense_table(table: Any) -> Table:
@@ -277,7 +304,7 @@ def checked_options(
     tables: Sequence[AnyTable],
     feature_tables: FeatureTables,
     pooling: str,
-    output_dtype: torch.dtype | None,
+    output_dtype: OutputType,
     bad_ids: str,
     count_padding: bool = False,
 ) -> Options:
@@ -285,12 +312,11 @@ def checked_options(
     return Options(
         checked_features(feature_tables, tables, pooling),
         pooling,
-        output_type(output_dtype),
+        torch.float32,
         choice("bad_ids", bad_ids, ("raise", "skip")) == "skip",
         count_padding,
         given_names(feature_tables),
-        output_dtype is not None,
-    )
+    ).with_output(output_dtype)
 
 
 def padded_bytes(table: AnyTable, row_format: RowFormat, row_alignment: int | None) -> int:

@@ -1,15 +1,17 @@
 """Turns a trained module into its quantized form."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kernelgen.embedding.bags import EmbeddingBags
 from kernelgen.genscript.row_formats import RowFormat
+from kernelgen.quantized import models
 from kernelgen.quantized.bags import (
     Formats,
     QuantizedEmbeddingBags,
@@ -18,6 +20,7 @@ from kernelgen.quantized.bags import (
     padded_bytes,
 )
 from kernelgen.quantized.encoding import VALUES_AT_ONCE, encode_table
+from kernelgen.quantized.lookups import OutputType
 from kernelgen.quantized.serving import sources
 from kernelgen.quantized.serving.bags import ServingBags
 from kernelgen.quantized.serving.building import Part, build
@@ -27,31 +30,72 @@ from kernelgen.runtime.checks import choice
 from kernelgen.tables.options import AnyTable
 from kernelgen.tables.table import HostTable, Table
 
+_Model = TypeVar("_Model", bound=nn.Module)
+_Device = torch.device | str | None
 
+
+@overload
 def quantize(
-    bags: EmbeddingBags,
+    bags: EmbeddingBags, formats: Formats = ..., device: _Device = ..., **options: Any
+) -> QuantizedEmbeddingBags | ServingBags: ...
+@overload
+def quantize(
+    bags: _Model, formats: Formats = ..., device: _Device = ..., **options: Any
+) -> _Model: ...
+def quantize(  # type: ignore[misc]
+    bags: nn.Module,
     formats: Formats = "int8",
-    device: torch.device | str | None = None,
+    device: _Device = None,
     *,
     keep: Mapping[Any, Tensor] | None = None,
-    output_dtype: torch.dtype | None = None,
+    output_dtype: OutputType = None,
     row_alignment: int | None = None,
     path: str | os.PathLike[str] | None = None,
     unknown_ids: str | None = None,
-) -> QuantizedEmbeddingBags | ServingBags:
+) -> nn.Module:
     """A module that answers as `bags` does, from rows in `formats`. `bags` is left as it is.
 
-    With a virtual table or a `path`, the result is a `ServingBags`.
+    An `EmbeddingBags` gives a `QuantizedEmbeddingBags`, or with a virtual table or a `path` a
+    `ServingBags`. Any other module gives a copy, with one of those for each `EmbeddingBags` in it.
+    There the keys of `formats` and `keep` may also be `<module's name>.<table's name>`.
 
     Args:
         keep: for a dense table's name or index, a bool for each row. The other rows are pruned.
         device, output_dtype: by default, those of `bags`.
-        path: write the rows to this file, and serve them from it.
+        path: write the rows to this file, and serve them from it. For a whole model it is a
+            folder, in which each file is named after its module.
         unknown_ids: an id with no row reads as its "first" weights, or as "zeros". By default, as
             it does in its virtual table.
     """
-    if not isinstance(bags, EmbeddingBags):
-        raise TypeError(f"quantize takes an EmbeddingBags, got {type(bags).__name__}")
+    if not isinstance(bags, nn.Module):
+        raise TypeError(f"quantize takes an EmbeddingBags or a model, got {type(bags).__name__}")
+    options = output_dtype, row_alignment, unknown_ids
+    if isinstance(bags, EmbeddingBags):
+        return _quantized(bags, formats, device, keep, path, *options)
+    modules, twins = models.bags_in(bags), {}
+    if len(modules) > 1 and isinstance(formats, Sequence) and not isinstance(formats, str):
+        raise TypeError(f"a list of formats cannot serve all of {list(modules)}; pass a mapping")
+    own_formats = models.for_each_module("formats", formats, modules)
+    own_masks = models.for_each_module("keep", keep, modules)
+    if path is not None:
+        Path(path).mkdir(exist_ok=True)
+    for (name, each), own, masks in zip(modules.items(), own_formats, own_masks, strict=True):
+        file = None if path is None else Path(path, name.replace(os.sep, "%2F"))
+        twins[each] = _quantized(each, own, device, masks, file, *options).train(each.training)
+    model = models.copy_with(bags, twins)
+    return model if device is None else model.to(device)
+
+
+def _quantized(
+    bags: EmbeddingBags,
+    formats: Formats,
+    device: _Device,
+    keep: Mapping[Any, Tensor] | None,
+    path: str | os.PathLike[str] | None,
+    output_dtype: OutputType,
+    row_alignment: int | None,
+    unknown_ids: str | None,
+) -> QuantizedEmbeddingBags | ServingBags:
     bags.check()
     if unknown_ids is not None:
         unknown_ids = choice("unknown_ids", unknown_ids, ("first", "zeros"))
@@ -89,7 +133,10 @@ def quantize(
         return served.to(bags.output_dtype)  # which leaves an `output_dtype` that was chosen
 
     options = checked_options(tables, features, bags.pooling, output_dtype, bags.bad_ids)
-    options = replace(options, output_dtype=output_dtype or bags.output_dtype)
+    if output_dtype is None:
+        options = replace(options, output_dtype=bags.output_dtype)
+    elif options.output_dtype is torch.uint8:
+        raise NotImplementedError('a ServingBags has no output_dtype="stored". Use torch.uint8')
 
     def part_of(index: int, table: AnyTable) -> Part:
         fields = _section_fields(table, row_formats[index], row_alignment)

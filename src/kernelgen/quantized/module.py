@@ -2,12 +2,24 @@
 
 import torch
 
+from kernelgen.genscript.operators.quantized import ENCODE, RANGE_BYTES
 from kernelgen.quantized import torch_ops
 from kernelgen.quantized.lookups import Lookups
+from kernelgen.runtime.functions import Function
 from kernelgen.tables.inputs import ForIds, Ids, Output, are_flat, arranged, flat_batch
 from kernelgen.tables.options import index_of
 from kernelgen.torch_compat.modules import StoringModule
 from kernelgen.torch_compat.tracing import is_tracing
+
+_encode = Function(ENCODE).call
+
+
+def _encoded(values: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+    if values.is_meta:
+        rows, columns = values.shape
+        return values.new_empty(rows, columns + RANGE_BYTES * len(starts), dtype=torch.uint8)
+    encoded: torch.Tensor = _encode(values=values, starts=starts)
+    return encoded
 
 
 class QuantizedModule(StoringModule):
@@ -33,7 +45,9 @@ class QuantizedModule(StoringModule):
             output = torch_ops.forward(engine, indices, offsets, per_sample_weights)
         else:
             output = engine.look_up_eagerly(indices, offsets, per_sample_weights)
-        return output if batch is None else arranged(engine.features, batch, output, by_name)
+        if engine.options.encodes_output:
+            output = _encoded(output, engine.starts)
+        return output if batch is None else arranged(engine.outputs, batch, output, by_name)
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -41,7 +55,8 @@ class QuantizedModule(StoringModule):
 
     @property
     def output_dtype(self) -> torch.dtype:
-        return self.engine.options.output_dtype
+        options = self.engine.options
+        return torch.uint8 if options.encodes_output else options.output_dtype
 
     @property
     def skipped_ids(self) -> int:

@@ -1,7 +1,7 @@
 """The parts of `nn.Module` that a module must reach if it keeps its tensors in its own way."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -19,6 +19,7 @@ class Loading:
     missing: list[str]
     unexpected: list[str]
     load_rest: Callable[[], None]  # torch's own loading of the module's parameters and buffers
+    notes: Mapping[str, Any]  # as `notes_in` left them, unless they were lost on the way
 
 
 class StoringModule(nn.Module):
@@ -72,7 +73,14 @@ class StoringModule(nn.Module):
                 self._load_state_dict_pre_hooks = hooks
 
         assigns = local_metadata.get("assign_to_params_buffers", False)
-        self.load_tensors(Loading(state_dict, prefix, assigns, *reports[:2], load_rest))
+        parts = state_dict, prefix, assigns, missing_keys, unexpected_keys
+        self.load_tensors(Loading(*parts, load_rest, local_metadata))
+
+
+def notes_in(saved: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """What a state dict keeps for a module beside its keys. Only a pickle stores that."""
+    notes: dict[str, Any] = getattr(saved, "_metadata", {}).get(prefix[:-1], {})
+    return notes
 
 
 def has_load_hooks(module: nn.Module) -> bool:

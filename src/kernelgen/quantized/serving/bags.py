@@ -246,7 +246,7 @@ class ServingBags(QuantizedModule):
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         del state["_home"], state["_turn"]
         # `torch.load` may map the tensors to another device, and the empty one goes with them.
-        like_output = torch.empty(0, dtype=self.output_dtype, device=self.device)
+        like_output = torch.empty(0, dtype=self.engine.options.output_dtype, device=self.device)
         return state | {"engine": (self._as_bytes(), like_output)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -56,6 +56,7 @@ class ServingEngine(Lookups):
             for each in {self.device, device}:
                 synchronize(each)  # other streams may read the old memory, and will read the new
             self.image, self.view, self.device, self.tables = image, view, device, image.sections
+            self.move_starts()
             for details, section in zip(self.details, image.sections, strict=True):
                 details["rows"] = section.fields["rows"]
 

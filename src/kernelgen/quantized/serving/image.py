@@ -105,9 +105,10 @@ class State:
 
 def described(options: Options, sections: Sequence[Section], remappings: list[int]) -> Tensor:
     """`remappings` is where they start, and how many numbers they have in all."""
+    output = str(DType.parse(options.output_dtype))
     return _as_text(
         {
-            "options": vars(options) | {"output_dtype": str(DType.parse(options.output_dtype))},
+            "options": options.described() | {"output_dtype": output},
             "tables": [each.described() for each in sections],
             "remappings": remappings,
         }
