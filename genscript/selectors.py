@@ -77,7 +77,7 @@ def _variant_of(operator: Operator, choice: str, optimizers: Sequence[Optimizer]
     if operator.variant_named:
         return operator.variant_named(choice)
     if "(" not in choice:
-        listed = operator.variants(Selection(tuple(optimizers)))
+        listed = operator.variants(Selection(tuple(optimizers), has_fp8_tables=True))
         return typing.cast(Variant, _pick({each.name: each for each in listed}, choice))
     if operator.name in operator_names():
         module = import_module(f"kernelgen.genscript.operators.{operator.name}")

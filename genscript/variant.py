@@ -168,6 +168,7 @@ class Selection:
 
     optimizers: tuple[Optimizer, ...]
     weights_dtypes: tuple[DType, ...] = FLOATS
+    has_fp8_tables: bool = False  # which only embedding tables can be, so it is not among those
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from kernelgen.build.request import Request, folded
 from kernelgen.build.spec_modules import module_or_path
 from kernelgen.genscript.ascend.chips import MODES
 from kernelgen.genscript.backends import BACKENDS
-from kernelgen.genscript.dtypes import FLOATS
+from kernelgen.genscript.dtypes import FLOATS, FP8
 from kernelgen.genscript.errors import KernelgenError
 from kernelgen.genscript.operators import operator_names
 from kernelgen.genscript.optimizers import BUILT_IN
@@ -107,7 +107,8 @@ _spec_option = click.option(
 
 
 def _request_options(command: Command) -> Command:
-    dtypes = _Name(map(str, FLOATS), **{dtype.torch_name: str(dtype) for dtype in FLOATS})
+    by_torch_name = {dtype.torch_name: str(dtype) for dtype in (*FLOATS, FP8)}
+    dtypes = _Name(by_torch_name.values(), **by_torch_name)
     archs = [
         name for backend in BACKENDS.values() for name in (*backend.targets, backend.arch_example)
     ]

@@ -11,7 +11,7 @@ from kernelgen.build.spec_modules import OwnSpecs, read_specs
 from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.genscript.ascend.chips import LaunchTarget
 from kernelgen.genscript.backends import BACKENDS, Backend, Target
-from kernelgen.genscript.dtypes import FLOATS, DType
+from kernelgen.genscript.dtypes import FLOATS, FP8, DType
 from kernelgen.genscript.errors import KernelgenError, SpecError, UnsupportedToolchain
 from kernelgen.genscript.operators import find_operator, operator_names, operator_of
 from kernelgen.genscript.optimizers import BUILT_IN
@@ -117,7 +117,8 @@ class Request:
         if self.exactly or self.selectors:
             return _by_operator(self.exactly or self._selected_variants())
         dtypes = tuple(map(DType.parse, self.weights_dtypes)) or FLOATS
-        selection = Selection(self.chosen_optimizers(), dtypes)
+        wider = tuple(each for each in dtypes if each is not FP8)
+        selection = Selection(self.chosen_optimizers(), wider, FP8 in dtypes)
         listed = (each.variants(selection) for each in self._chosen_operators())
         return _by_operator(variant for variants in listed for variant in variants)
 
