@@ -11,7 +11,8 @@ from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.build.unit import digest
 from kernelgen.genscript.backends import HIP
 from kernelgen.genscript.faults import FaultCodes
-from kernelgen.genscript.operators.delta_rule import HOPPER, TRITON, FaultCode, WithHopperKernel
+from kernelgen.genscript.operators.delta_rule.rule import HOPPER, TRITON, WithHopperKernel
+from kernelgen.genscript.operators.delta_rule.sequences import FaultCode
 from kernelgen.runtime import loader
 from kernelgen.runtime.devices import RUNTIMES
 from kernelgen.runtime.dispatch import monitor_for

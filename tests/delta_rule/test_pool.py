@@ -137,7 +137,17 @@ def test_a_pool_whose_slots_share_memory_is_refused():
 def test_a_pool_of_another_type_is_refused(hardware):
     inputs, pool = step_inputs(hardware, [1])
     with pytest.raises(TypeError, match=r"state_pool must be torch\.float32"):
-        update(**inputs, state_pool=pool.bfloat16())
+        update(**inputs, state_pool=pool.double())
+
+
+def test_a_16_bit_pool_is_rounded_once_a_call(device):
+    dtype = torch.bfloat16
+    inputs, states = step_inputs(device, [3, 2])
+    pool = states.to(dtype)
+    expected, states = token_loop(**inputs, initial_state=pool)
+    assert_close([update(**inputs, state_pool=pool)], [expected], torch.float32)
+    assert (pool.cpu() != states.to(dtype)).float().mean() < 1e-3
+    assert_close([pool], [states], dtype)
 
 
 def test_an_update_that_autograd_would_miss_is_refused(hardware):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus, threshold
 
-from kernelgen.genscript.operators.delta_rule import BACKWARD, LOWEST_GATE, SOFTPLUS_TAIL
+from kernelgen.genscript.operators.delta_rule.rule import BACKWARD, LOWEST_GATE, SOFTPLUS_TAIL
 from kernelgen.runtime.functions import Function
 
 _backward = Function(BACKWARD).call

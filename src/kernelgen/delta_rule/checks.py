@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from kernelgen.genscript.operators.delta_rule import CHUNK_SIZES
+from kernelgen.genscript.operators.delta_rule.rule import CHUNK_SIZES
+from kernelgen.runtime.checks import choice
 
 
 def refuse_unimplemented(**options: object) -> None:
@@ -14,6 +15,10 @@ def refuse_unimplemented(**options: object) -> None:
 def check_chunking(chunk_size: int, cu_seqlens: object, cu_seqlens_cpu: object) -> None:
     if chunk_size not in CHUNK_SIZES:
         raise ValueError(f"chunk_size must be one of {CHUNK_SIZES}, got {chunk_size!r}")
+    check_offsets_copy(cu_seqlens, cu_seqlens_cpu)
+
+
+def check_offsets_copy(cu_seqlens: object, cu_seqlens_cpu: object) -> None:
     if cu_seqlens is None and cu_seqlens_cpu is not None:
         raise ValueError("cu_seqlens_cpu is only a copy of cu_seqlens, which must be given too")
 
@@ -43,3 +48,8 @@ def as_scale(scale: float | Tensor | None) -> float | None:
     if isinstance(scale, Tensor) and (scale.numel() != 1 or scale.requires_grad):
         raise TypeError("scale must be one number, and has no gradient: to learn it, multiply q")
     return float(scale)
+
+
+def is_silu(activation: str | None) -> bool:
+    """Whether a convolution has an activation. There is only one, under two names."""
+    return activation is not None and bool(choice("activation", activation, ("silu", "swish")))

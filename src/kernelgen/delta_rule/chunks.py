@@ -4,7 +4,8 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from kernelgen.genscript.operators.delta_rule import MAX_STATES, FaultCode
+from kernelgen.genscript.operators.delta_rule.rule import MAX_STATES
+from kernelgen.genscript.operators.delta_rule.sequences import FaultCode
 from kernelgen.runtime.host_reads import until_changed
 
 # Up to so many sequences, it is quicker for each task to count the chunks before its own.

@@ -14,7 +14,8 @@ from kernelgen.delta_rule.checks import (
     refuse_unimplemented,
 )
 from kernelgen.delta_rule.mixed_types import differ, in_fp32
-from kernelgen.genscript.operators.delta_rule import RULE, UPDATE, FaultCode
+from kernelgen.genscript.operators.delta_rule.rule import RULE, UPDATE
+from kernelgen.genscript.operators.delta_rule.sequences import FaultCode
 from kernelgen.runtime.dispatch import monitor_for
 from kernelgen.runtime.functions import Function
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from kernelgen.delta_rule.checks import check_chunking, refuse_unimplemented
 from kernelgen.delta_rule.chunks import chunk_ends, count_chunks
 from kernelgen.delta_rule.mixed_types import differ, in_fp32
-from kernelgen.genscript.operators.delta_rule import STATE_PASS
+from kernelgen.genscript.operators.delta_rule.rule import STATE_PASS
 from kernelgen.runtime.conform import check_tensor
 from kernelgen.runtime.dispatch import Dispatcher
 from kernelgen.runtime.functions import wants_gradient

@@ -7,23 +7,31 @@ work is matrix products. `StatePass` is the serial part of the chunked form alon
 `Backward` gives the gradients of the whole rule.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from kernelgen.genscript.arguments import Access, Argument, Entry, Limit, Scalar, Size, Tensor
 from kernelgen.genscript.backends import BACKENDS, CUDA, TRITON_TEMPLATES, Dialect, TritonTraits
-from kernelgen.genscript.dtypes import BF16, BOOL, FLOATS, FP32, INDICES, INT64, DType
-from kernelgen.genscript.faults import FAULT_ARGUMENT, FaultCodes
+from kernelgen.genscript.dtypes import BF16, BOOL, FLOATS, FP32, INT64, DType
+from kernelgen.genscript.faults import FAULT_ARGUMENT
+from kernelgen.genscript.operators.delta_rule.sequences import (
+    CU_SEQLENS,
+    PACKING_LIMITS,
+    SEQUENCES,
+    STATE_INDICES,
+    FaultCode,
+    OverSequences,
+    pool_limits,
+)
 from kernelgen.genscript.signatures import Choice, Option, Result, Signature, SizeOf, TypeOf
-from kernelgen.genscript.variant import Implementation, Operator, Selection, Variant
+from kernelgen.genscript.variant import Implementation
 
 MAX_HEAD_SIZE = 256
 MAX_HEADS = 2**15  # so that the product of two head counts fits 32 bits
 # Of sequences times heads, and of tokens times heads. Offsets are 64-bit, but not counts of tasks.
 MAX_STATES = 2**24
 MAX_ROWS = 2**31
-MAX_INDICES = 2**16  # on an accelerator, every pair of them is compared
 CHUNK_SIZES = (16, 32, 64)
 NORM_EPSILON = 1e-6
 # exp of this is 0 in fp32. Raising lower gates to it keeps their sums finite and exact.
@@ -31,40 +39,9 @@ LOWEST_GATE = -128.0
 # Below this, softplus is exp in fp32. A gate moves the rest of a lower input into the exponent of
 # its rate, or a softplus that underflows could meet a rate that overflows.
 SOFTPLUS_TAIL = -20.0
-PADDING_SLOT = -1
-
-
-class FaultCode(FaultCodes):
-    """A fault's subject is the count that the bad value does not fit."""
-
-    BAD_OFFSET = (
-        1,
-        ValueError,
-        "cu_seqlens[{position}] is {value}, but cu_seqlens must start at 0, never decrease, and "
-        "stay within the number of tokens, {subject}",
-    )
-    BAD_SLOT = (
-        2,
-        IndexError,
-        "state_indices[{position}] is {value}, but state_pool has {subject} slots, and only "
-        f"{PADDING_SLOT} marks padding",
-    )
-    BAD_CHUNK_COUNT = (
-        3,
-        ValueError,
-        "cu_seqlens has {value} chunks by the end of sequence {position}, but cu_seqlens_cpu or "
-        "chunk_indices gave {subject} in all",
-    )
-    REPEATED_SLOT = (
-        4,
-        ValueError,
-        "state_indices[{position}] is {value}, and so is an earlier one: two sequences cannot "
-        f"update one slot. Use {PADDING_SLOT} for padding",
-    )
 
 
 PER_TOKEN = ("batch", "tokens", "heads")
-CU_SEQLENS = Tensor("cu_seqlens", INDICES, ("offset_count",), optional=True)
 
 HOPPER = Implementation(
     "hopper/{operator}/{template}.cu.j2",
@@ -81,7 +58,7 @@ TRITON = Implementation(
 )
 
 
-def _limits(values: str) -> tuple[Limit, ...]:
+def rule_limits(values: str) -> tuple[Limit, ...]:
     """`values` is the name of the tensor that has the value heads."""
     return (
         Limit(f"heads <= {MAX_HEADS}", f"{values} can have up to {MAX_HEADS} heads, got {{heads}}"),
@@ -89,14 +66,7 @@ def _limits(values: str) -> tuple[Limit, ...]:
             "key_heads > 0 and heads % key_heads == 0",
             f"the {{heads}} heads of {values} must be a multiple of the {{key_heads}} of k",
         ),
-        Limit(
-            "cu_seqlens is None or batch == 1",
-            "cu_seqlens needs a batch of 1 that holds all tokens, got {batch}",
-        ),
-        Limit(
-            "cu_seqlens is None or offset_count >= 2",
-            "cu_seqlens must have 2 or more offsets: one more than sequences",
-        ),
+        *PACKING_LIMITS,
         Limit(
             f"batch * tokens * heads <= {MAX_ROWS}",
             f"tokens times heads can be up to {MAX_ROWS:,}, got {{batch * tokens:,}} x {{heads:,}}",
@@ -108,17 +78,7 @@ def _limits(values: str) -> tuple[Limit, ...]:
     )
 
 
-_LIMITS = _limits("v")
-_POOL_LIMITS = (
-    Limit(
-        "state_pool is None or state_indices is not None or slot_count >= sequences",
-        "state_pool has {slot_count} slots for {sequences} sequences",
-    ),
-    Limit(
-        f"state_indices is None or sequences <= {MAX_INDICES}",
-        f"state_indices can name up to {MAX_INDICES:,} slots, got {{sequences:,}}",
-    ),
-)
+_LIMITS = rule_limits("v")
 
 
 class Stripe(NamedTuple):
@@ -134,10 +94,7 @@ def _tile(size: int) -> int:
 
 
 @dataclass(frozen=True)
-class DeltaRule(Variant):
-    operator = "delta_rule"
-
-    dtype: DType
+class DeltaRule(OverSequences):
     key_size: int
     value_size: int
     v_first: bool = False  # whether states are stored as [V, K]
@@ -145,8 +102,6 @@ class DeltaRule(Variant):
     norm_epsilon = NORM_EPSILON
     lowest_gate = LOWEST_GATE
     softplus_tail = SOFTPLUS_TAIL
-    padding_slot = PADDING_SLOT
-    fault_codes = FaultCode
 
     @property
     def name(self) -> str:
@@ -173,6 +128,10 @@ class DeltaRule(Variant):
         return _tile(self.key_size)
 
     @property
+    def value_tile(self) -> int:
+        return _tile(self.value_size)
+
+    @property
     def token_results(self) -> list[Tensor]:
         """What the kernel writes for each token, and sets to zero for padding."""
         written = (each for each in self.entries[0].tensors if each.access is not Access.READ)
@@ -185,7 +144,7 @@ class DeltaRule(Variant):
     def stripes(self, triton: TritonTraits) -> tuple[Stripe, Stripe]:
         """A narrow one and a wide one."""
         most_elements = triton.accumulator_elements[self.dtype.size]
-        columns = min(64, _tile(self.value_size), most_elements // self.key_tile)
+        columns = min(64, self.value_tile, most_elements // self.key_tile)
         # Each stage holds a chunk in shared memory, of which many GPUs have only 99 KB.
         most_stages = 1 if self.key_tile * self.dtype.size > 256 else 2 if self.dtype is FP32 else 3
         stages = min(most_stages, triton.pipeline_stages)
@@ -202,8 +161,7 @@ class DeltaRule(Variant):
         limits: tuple[Limit, ...] = _LIMITS,
         **options: Any,
     ) -> Entry:
-        derived = {"sequences": "offset_count - 1 if offset_count else batch"}
-        return Entry(self.template, doc, arguments, limits=limits, derived=derived, **options)
+        return Entry(self.template, doc, arguments, limits=limits, derived=SEQUENCES, **options)
 
     def _rows(self, name: str, heads: str, size: int) -> Tensor:
         return Tensor(name, self.dtype, ("batch", "tokens", heads, size), strided=True)
@@ -216,22 +174,34 @@ class DeltaRule(Variant):
         is_pool = count != "sequences"
         return Tensor(name, self.state_dtype, shape, access, optional=True, strided=is_pool)
 
+    @property
+    def _gates(self) -> tuple[Tensor, ...]:
+        return (
+            Tensor("g", FLOATS, PER_TOKEN, optional=True, strided=True),
+            Tensor("beta", FLOATS, PER_TOKEN, optional=True, strided=True),
+            Tensor("A_log", FLOATS, ("heads",), optional=True, doc="if `g` is the gate's input"),
+            Tensor("dt_bias", FLOATS, ("heads",), optional=True),
+        )
+
+    @property
+    def _settings(self) -> tuple[Scalar, ...]:
+        return (
+            Scalar("scale", FP32),
+            Scalar("beta_limit", FP32, doc="unless 0, beta is this times the sigmoid of `beta`"),
+            Scalar("normalize", BOOL, doc="whether q and k are divided by their lengths"),
+        )
+
     def _rule_arguments(self, *own: Tensor) -> tuple[Argument, ...]:
         return (
             self._rows("q", "key_heads", self.key_size),
             self._rows("k", "key_heads", self.key_size),
             self._rows("v", "heads", self.value_size),
-            Tensor("g", FLOATS, PER_TOKEN, optional=True, strided=True),
-            Tensor("beta", FLOATS, PER_TOKEN, optional=True, strided=True),
-            Tensor("A_log", FLOATS, ("heads",), optional=True, doc="if `g` is the gate's input"),
-            Tensor("dt_bias", FLOATS, ("heads",), optional=True),
+            *self._gates,
             CU_SEQLENS,
             self._states("initial_state", Access.READ),
             *own,
             FAULT_ARGUMENT,
-            Scalar("scale", FP32),
-            Scalar("beta_limit", FP32, doc="unless 0, beta is this times the sigmoid of `beta`"),
-            Scalar("normalize", BOOL, doc="whether q and k are divided by their lengths"),
+            *self._settings,
         )
 
     @property
@@ -280,6 +250,17 @@ class Recurrent(DeltaRule):
 
     template = "recurrent"
 
+    pool_dtype: DType = field(default=FP32, kw_only=True)
+
+    @property
+    def name(self) -> str:
+        return super().name + f"_pool_{self.pool_dtype}" * (self.pool_dtype is not FP32)
+
+    @property
+    def state_dtype(self) -> DType:
+        """A state is stored as its pool says, and rounded to that once a call."""
+        return self.pool_dtype
+
     def value_lanes(self, dialect: Dialect) -> int:
         """How many of the 32 lanes that keep a wide stripe lie along its columns."""
         return dialect.array_registers // (32 if self.key_size > 128 else 16)
@@ -289,11 +270,12 @@ class Recurrent(DeltaRule):
         arguments = self._rule_arguments(
             *self._results,
             self._states("state_pool", Access.MUTATE, "slot_count"),
-            Tensor("state_indices", INDICES, ("sequences",), optional=True, doc="into the pool"),
+            STATE_INDICES,
         )
         doc = "Every token's output, computed a token at a time. A pool replaces both states."
+        limits = _LIMITS + pool_limits("state_pool")
         fixed = ("fault", "scale", "beta_limit", "normalize")
-        return (self._entry(doc, arguments, _LIMITS + _POOL_LIMITS, fixed=fixed),)
+        return (self._entry(doc, arguments, limits, fixed=fixed),)
 
     @property
     def signatures(self) -> Mapping[Signature, str]:
@@ -335,7 +317,7 @@ class StatePass(WithHopperKernel):
             Scalar("to_log2", FP32, doc="turns `g` into a logarithm to base 2"),
         )
         doc = "The state at the start of each chunk, and the values that each token writes."
-        return (self._entry(doc, arguments, _limits("u")),)
+        return (self._entry(doc, arguments, rule_limits("u")),)
 
     @property
     def signatures(self) -> Mapping[Signature, str]:
@@ -396,7 +378,7 @@ RULE = Signature(
 UPDATE = Signature(
     "delta_rule_update",
     Recurrent,
-    _choices(),
+    _choices() | {"pool_dtype": TypeOf("state_pool", FLOATS)},
     parameters=(*_INPUTS, "state_pool", "state_indices", *_SETTINGS),
     results=(Result("output"),),
     required=("state_pool",),
@@ -432,17 +414,3 @@ STATE_PASS = Signature(
     converted=("initial_state",),
     faults=FaultCode,
 )
-
-
-def variants(selection: Selection) -> Iterator[Variant]:
-    """Those for Qwen's heads. Other sizes are rendered on first use."""
-    for dtype in selection.weights_dtypes:
-        for form in (Chunked, Recurrent, StatePass, Backward):
-            yield form(dtype, 128, 128)
-
-
-def is_prebuilt(variant: Variant) -> bool:
-    return isinstance(variant, Chunked | Recurrent | Backward) and variant.dtype is BF16
-
-
-OPERATOR = Operator("delta_rule", "The gated delta rule.", variants, is_prebuilt)
