@@ -6,20 +6,22 @@ Calls take turns, and each time is the least of many, so that a busy machine cha
 `benchmarks.small_calls --against` compares the flat form with another checkout's.
 """
 
+import argparse
 import timeit
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from torch import nn
-from torchrec import KeyedJaggedTensor
 
 from benchmarks.timing import default_device, describe, print_header, print_row
 from kernelgen import EmbeddingBags, Table, optim
 from kernelgen.quantized import quantize
 
 ROWS, DIM, SAMPLES, BAG = 1000, 16, 16, 2
-ROUNDS, CALLS = 300, 10
+ROUNDS, CALLS = 150, 10
 
 Call = Callable[[], object]
 
@@ -33,18 +35,19 @@ def forms_for(module: nn.Module, device: torch.device) -> dict[str, Call]:
     forms = {
         "flat": partial(module, ids, offsets),
         "`lengths`": partial(module, ids, lengths=offsets.diff()),
-        "`KeyedJaggedTensor` with offsets": partial(
-            module, KeyedJaggedTensor(names, ids, offsets=offsets)
-        ),
-        "the same in another order": partial(
-            module, KeyedJaggedTensor(names[::-1], ids, offsets=offsets)
-        ),
         "dict of `[B, L]`": partial(module, dict(zip(names, grid, strict=True))),
         "dict of nested": partial(module, dict(zip(names, nested, strict=True))),
         "flat, `by_name=True`": partial(module, ids, offsets, by_name=True),
     }
-    if len(names) == 1:
-        del forms["the same in another order"]
+    if find_spec("torchrec"):
+        keyed = partial(import_module("torchrec").KeyedJaggedTensor, values=ids, offsets=offsets)
+        forms["`KeyedJaggedTensor` with offsets"] = partial(module, keyed(names))
+        if len(names) > 1:
+            forms["the same in another order"] = partial(module, keyed(names[::-1]))
+    if len(names) > 1:
+        widths = [DIM] * len(names)
+        forms["flat, then torch's `split`"] = lambda: module(ids, offsets).split(widths, 1)
+    else:
         forms |= {"`[B, L]`": partial(module, grid[0]), "nested": partial(module, nested[0])}
     return forms
 
@@ -59,7 +62,14 @@ def least_times(calls: dict[str, Call], device: torch.device) -> dict[str, float
 
 
 def main() -> None:
-    device, columns = default_device(), {}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, nargs="+", default=[default_device()])
+    for device in parser.parse_args().device:
+        measure(device)
+
+
+def measure(device: torch.device) -> None:
+    columns = {}
     for count, pooling in ((1, "sum"), (1, "none"), (26, "sum")):
         bags = EmbeddingBags([Table(ROWS, DIM) for _ in range(count)], pooling, device)
         optimizer = optim.SGD(bags)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelgen.tables.offsets import from_lengths
-from kernelgen.torch_compat.nested import jagged_like, jagged_parts
+from kernelgen.torch_compat.nested import jagged, jagged_like, jagged_parts
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 
@@ -37,7 +37,7 @@ class FeatureIds:
             return rows
         if isinstance(self.given, Tensor) and jagged_parts(self.given) is not None:
             return jagged_like(self.given, rows)
-        return torch.nested.nested_tensor_from_jagged(rows, self.offsets)
+        return jagged(rows, self.offsets)
 
 
 def read_ids(
@@ -77,10 +77,10 @@ def given_offsets(owner: str, offsets: object, lengths: object) -> Tensor:
     return from_lengths(check_indices(f"lengths{owner}", lengths))
 
 
-def torchrec_offsets(jagged: Any) -> Tensor:
+def torchrec_offsets(batch: Any) -> Tensor:
     """Its own `offsets()` would run an operator of FBGEMM's, and write the result into it."""
-    offsets: Tensor | None = jagged.offsets_or_none()
-    return from_lengths(jagged.lengths().flatten()) if offsets is None else offsets
+    offsets: Tensor | None = batch.offsets_or_none()
+    return from_lengths(batch.lengths().flatten()) if offsets is None else offsets
 
 
 def sample_weights_for(

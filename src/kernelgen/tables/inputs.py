@@ -30,6 +30,7 @@ from kernelgen.tables.offsets import (
     reordered,
 )
 from kernelgen.tables.variable_batch import BatchSizes, flatten
+from kernelgen.torch_compat.nested import jagged
 from kernelgen.torch_compat.tracing import is_tracing
 
 Ids: TypeAlias = Any  # a tensor, a mapping by name, or one of TorchRec's jagged tensors
@@ -71,6 +72,8 @@ def flat_batch(
 ) -> FlatBatch:
     if by_name:
         features.check_names()
+        if weights is lengths is batch_sizes is None and are_flat(ids, offsets, None):
+            return FlatBatch(ids, offsets, None)  # the lookup checks them
     if isinstance(ids, Tensor) and (offsets is not None or lengths is not None):
         batch = _from_flat(features, ids, offsets, weights, lengths, batch_sizes)
     elif batch_sizes is not None:
@@ -301,7 +304,7 @@ def _unpooled_parts(features: Features, batch: FlatBatch, output: Tensor) -> lis
         return rows
     firsts = [0, *accumulate(strides)]
     return [
-        torch.nested.nested_tensor_from_jagged(own, offsets[at : at + size + 1] - offsets[at])
+        jagged(own, offsets[at : at + size + 1] - offsets[at])
         for own, at, size in zip(rows, firsts, batch.sizes or strides, strict=False)
     ]
 

@@ -1,10 +1,13 @@
-"""The parts of a jagged nested tensor. Its public accessors go through Python's dispatch."""
+"""Takes jagged nested tensors apart and makes them. The public ways go through a slow dispatch."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nested._internal.nested_tensor import NestedTensor
+
+from kernelgen.torch_compat.tracing import is_tracing
 
 
 def jagged_parts(tensor: Any) -> tuple[Tensor, Tensor, Tensor | None] | None:
@@ -17,11 +20,36 @@ def jagged_parts(tensor: Any) -> tuple[Tensor, Tensor, Tensor | None] | None:
     return own["_values"], own["_offsets"], own["_lengths"]
 
 
+def jagged(values: Tensor, offsets: Tensor) -> Tensor:
+    """`nested_tensor_from_jagged`, for values that are not used otherwise."""
+    if is_tracing():
+        return torch.nested.nested_tensor_from_jagged(values, offsets)
+    return _around(values, offsets, {})
+
+
 def jagged_like(model: Any, values: Tensor) -> Tensor:
     """It keeps the least and greatest length, for which attention would wait for the device."""
-    return torch.nested.nested_tensor_from_jagged(
-        values,
-        model.offsets(),
-        min_seqlen=model._maybe_min_seqlen,
-        max_seqlen=model._maybe_max_seqlen,
-    )
+    if is_tracing():
+        least, most = model._maybe_min_seqlen, model._maybe_max_seqlen
+        return torch.nested.nested_tensor_from_jagged(values, model.offsets(), None, 1, least, most)
+    return _around(values, model._offsets, dict(model._metadata_cache))
+
+
+def _around(values: Tensor, offsets: Tensor, known_lengths: dict[str, Tensor]) -> Tensor:
+    """Not as a view of the values, which takes torch two to four times as long to make."""
+    nested: Tensor
+    if values.requires_grad:
+        nested = _Nest.apply(values, offsets, known_lengths)  # type: ignore[no-untyped-call]
+    else:
+        nested = NestedTensor(values, offsets, _metadata_cache=known_lengths)  # type: ignore[no-untyped-call]
+    return nested
+
+
+class _Nest(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, values: Tensor, offsets: Tensor, known: dict[str, Tensor]) -> Tensor:
+        return _around(values.detach(), offsets, known)
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return gradient.values(), None, None
