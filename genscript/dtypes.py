@@ -37,7 +37,7 @@ class DType(Enum):
     @property
     def accumulator(self) -> "DType":
         """The type that holds running sums of this one. Every state's type is derived here."""
-        return DType.FP32 if self in (DType.FP16, DType.BF16) else self
+        return DType.FP32 if self in (DType.FP16, DType.BF16, DType.FP8) else self
 
     @classmethod
     def parse(cls, text: object) -> "DType":
@@ -51,4 +51,5 @@ class DType(Enum):
 
 FP64, FP32, FP16, BF16, INT64, INT32, UINT8, INT8, FP8, BOOL = DType
 FLOATS = (FP32, FP16, BF16)
+WEIGHTS_TYPES = (*FLOATS, FP8)  # of a table that is trained
 INDICES = (INT32, INT64)

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kernelgen.genscript.arguments import Entry, Tensor
-from kernelgen.genscript.dtypes import BOOL, FP64, INT32, INT64, UINT8, DType
+from kernelgen.genscript.dtypes import BOOL, FP8, FP64, INT8, INT32, INT64, UINT8, DType
 from kernelgen.genscript.errors import SpecError
 
 REPORT_WORDS = 16  # of workspace for each core, in a pipeline that reports faults
 
-_INTEGERS = {INT64: "i64", INT32: "i32", UINT8: "u8", BOOL: "i1"}
+_INTEGERS = {INT64: "i64", INT32: "i32", INT8: "i8", UINT8: "u8", BOOL: "i1"}
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,8 @@ def _tensor_parameters(tensor: Tensor) -> list[Parameter]:
     dtype = tensor.dtypes[-1]  # Triton compiles for the type it is given; C++ offers only this one
     if dtype is FP64:  # the chips have none, so kernels read the bits
         dtype, value = INT64, f"{name}.view(torch.int64)"
+    elif dtype is FP8:  # nor has a 910B this
+        dtype, value = INT8, f"{name}.view(torch.int8)"
     if not tensor.optional:
         return [Parameter(name, dtype, True, value, f"args.{name}")]
     # Triton would drop a None from the signature, and compile a kernel for each combination.

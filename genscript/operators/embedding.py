@@ -17,7 +17,7 @@ from typing import ClassVar
 from kernelgen.genscript import spec
 from kernelgen.genscript.arguments import Access, Argument, Column, Entry, Record, Scalar, Tensor
 from kernelgen.genscript.ascend.pipeline import REPORT_WORDS, Kernel, Pipeline
-from kernelgen.genscript.dtypes import BOOL, FP32, FP64, INDICES, INT32, INT64, DType
+from kernelgen.genscript.dtypes import BOOL, FP8, FP32, FP64, INDICES, INT32, INT64, DType
 from kernelgen.genscript.faults import FAULT_ARGUMENT, FaultCodes
 from kernelgen.genscript.rules.model import Optimizer, Setting, State, identifier
 from kernelgen.genscript.rules.schedule import Program, compile_program, kernels_of
@@ -342,7 +342,7 @@ class Update(RuleKernel):
             Scalar("widest", doc="the largest width of any table"),
             Scalar("alignment", doc="a power of two that divides every width and output position"),
             Scalar("advance", INT32, doc="added to the step count first"),
-            Scalar("stochastic", BOOL, doc="whether 16-bit results are rounded at random"),
+            Scalar("stochastic", BOOL, doc="whether narrow results are rounded at random"),
             Scalar("ticket", doc="lets the host learn from `receipt` whether this launch happened"),
         )
         fixed = (
@@ -402,7 +402,7 @@ class Sweep(RuleKernel):
             Tensor("row_ids", INT64, ("row_count",), optional=True, doc="each cached row's id"),
             FAULT_ARGUMENT,
             Scalar("row_count"),
-            Scalar("stochastic", BOOL, doc="whether 16-bit results are rounded at random"),
+            Scalar("stochastic", BOOL, doc="whether narrow results are rounded at random"),
         )
         doc = "Visit every row of each table whose sweep is due before the coming step, once."
         return (Entry("sweep", doc, arguments, workspace=True),)
@@ -456,10 +456,11 @@ class Accumulate:
 def variants(selection: Selection) -> Iterator[Variant]:
     yield Sort()
     yield SquaredNorm()
-    for dtype in selection.weights_dtypes:
+    for dtype in (*selection.weights_dtypes, *[FP8] * selection.has_fp8_tables):
         yield Lookup(dtype)
         yield SampleGradient(dtype)
-        for optimizer in (*selection.optimizers, spec.parsed(Accumulate)):
+        gradients = () if dtype is FP8 else (spec.parsed(Accumulate),)
+        for optimizer in (*selection.optimizers, *gradients):
             for kind in (Update, ReadScale, Sweep):
                 if kind.template in kernels_of(optimizer):
                     yield kind(optimizer, dtype)

@@ -11,7 +11,7 @@ from enum import IntEnum
 
 from kernelgen.genscript.arguments import Access, Argument, Entry, Record, Scalar, Tensor
 from kernelgen.genscript.backends import CPU, CUDA, HIP
-from kernelgen.genscript.dtypes import BOOL, FLOATS, FP32, INDICES, INT32, INT64, DType
+from kernelgen.genscript.dtypes import BOOL, FP32, INDICES, INT32, INT64, WEIGHTS_TYPES, DType
 from kernelgen.genscript.faults import FAULT_ARGUMENT
 from kernelgen.genscript.operators.embedding import FaultCode
 from kernelgen.genscript.variant import Operator, Variant
@@ -162,7 +162,7 @@ class Caching(Variant):
 
     @property
     def weights_types(self) -> tuple[DType, ...]:
-        return FLOATS
+        return WEIGHTS_TYPES
 
     @property
     def records(self) -> list[Record]:

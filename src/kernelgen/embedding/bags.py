@@ -16,6 +16,7 @@ from kernelgen.runtime.checks import choice
 from kernelgen.runtime.interrupts import uninterrupted
 from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names
 from kernelgen.tables.features import Features
+from kernelgen.tables.filling import fill
 from kernelgen.tables.holder import TableHolder, check_tables, load_tables, reserved_names
 from kernelgen.tables.inputs import ForIds, Ids, Output, are_flat, arranged, flat_batch
 from kernelgen.tables.layout import CACHE_LINE
@@ -36,6 +37,7 @@ from kernelgen.tables.store import TableStore
 from kernelgen.tables.table import HostTable, Table
 from kernelgen.tables.variable_batch import BatchSizes
 from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks, parameters_of
+from kernelgen.torch_compat.storage import picklable
 from kernelgen.torch_compat.tracing import is_tracing
 from kernelgen.virtual import commit_dicts, state_dicts
 from kernelgen.virtual.history import Commit
@@ -135,7 +137,7 @@ class EmbeddingBags(StoringModule):
             if isinstance(table, HostTable):
                 fill_normal(weights)
             elif weights.numel():  # a virtual table keeps its rows and its first weights
-                weights.normal_()
+                fill(weights, Tensor.normal_)
 
     def forward(
         self,
@@ -434,9 +436,8 @@ class EmbeddingBags(StoringModule):
                 "writer. Open it with read_only=True, or use snapshot() or state_dict()"
             )
         self.flush()
-        rows = (
-            CopiedRows(device, state_dicts.save_rows(tables, _ROWS)) if self.engine.cache else None
-        )
+        saved = {key: picklable(x) for key, x in state_dicts.save_rows(tables, _ROWS).items()}
+        rows = CopiedRows(device, saved) if self.engine.cache else None
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         del state["engine"], state["_features"]
         state["_feature_names"] = self.feature_names

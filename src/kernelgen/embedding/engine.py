@@ -20,7 +20,7 @@ from kernelgen.tables.forward import ForwardPass
 from kernelgen.tables.options import AnyTable
 from kernelgen.tables.saved_lookup import SavedLookup
 from kernelgen.tables.store import TableStore
-from kernelgen.tables.table import HostTable
+from kernelgen.tables.table import FP8, HostTable
 from kernelgen.tables.variable_batch import BatchSizes
 from kernelgen.tables.virtual_table import VirtualTable
 from kernelgen.torch_compat.autograd import version_of
@@ -194,6 +194,13 @@ class Engine:
         tables = self.store.tables_in(wanted)
         if self.cache is not None:
             self.cache.refuse_gradients(tables)
+        for table in map(self.store.tables.__getitem__, tables):
+            if table.dtype is FP8:
+                raise RuntimeError(
+                    f"table {table.name!r} is fp8, in which most of a gradient would be lost. So "
+                    "it takes no gradient hook, and only a fused optimizer can train it. Attach "
+                    "one from kernelgen.optim, or freeze the table with requires_grad_(False)"
+                )
         with self.lock:
             compute = self.kernels.sparse if sparse else self.kernels.dense
             return self.store.as_parameters(iter(compute(batch, tables)))

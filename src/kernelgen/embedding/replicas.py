@@ -151,7 +151,8 @@ def _start_alike(engine: Engine, updater: Updater, group: dist.ProcessGroup | No
             shared += parameter.data, *state.of_rows(index).values()
     for tensor in shared:
         for part in torch.split(tensor.view(-1), _BROADCAST_VALUES):
-            dist.broadcast(moved := part.to(store.device), group=group, group_src=0)
+            moved = part.to(store.device)
+            dist.broadcast(moved.view(torch.uint8), group=group, group_src=0)  # gloo has no fp8
             part.copy_(moved)
 
 

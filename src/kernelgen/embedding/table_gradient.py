@@ -11,6 +11,7 @@ from kernelgen.embedding.batch import Batch
 from kernelgen.embedding.gradients import GradientKernels
 from kernelgen.stores.tensors import distinct
 from kernelgen.tables.saved_lookup import keys_of
+from kernelgen.tables.table import FP8
 from kernelgen.tables.virtual_table import VirtualTable
 
 
@@ -59,6 +60,12 @@ class TableGradient:
         """Add an ordinary gradient. After a dense one, the step updates every row."""
         if self.is_cached:
             raise self.refusal("a gradient from anywhere but a lookup")
+        if gradient.dtype is FP8:
+            raise RuntimeError(
+                f"table {self.kernels.store.tables[self.index].name!r} is fp8, and torch has "
+                "rounded the gradient of its use outside a lookup, such as in a tied head, to that "
+                "type. Detach it there, or give the table a wider type"
+            )
         if gradient.is_sparse and gradient.sparse_dim() != 1:
             gradient = gradient.to_dense()
         self._add(gradient.detach().float())

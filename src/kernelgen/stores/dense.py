@@ -8,6 +8,7 @@ from torch import Tensor
 from kernelgen.runtime.memory import zeros_in_own_pages
 from kernelgen.stores.base import Store
 from kernelgen.stores.records import HISTORY, Columns, RecordLayout
+from kernelgen.stores.tensors import put_rows
 
 
 class DenseStore(Store):
@@ -37,7 +38,7 @@ class DenseStore(Store):
 
     def put(self, ids: Tensor, records: Tensor) -> None:
         for name, view in self._stored_views(records):
-            self.columns[name].index_copy_(0, ids, view)
+            put_rows(self.columns[name], ids, view)
 
     def erase(self, ids: Tensor) -> None:
         raise TypeError("a dense table's rows cannot be erased")

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kernelgen.stores.tensors import put_rows
+
 HISTORY, WEIGHTS = "history", "weights"
 # The two words of a history. A row that has had no update does not exist, whatever its weights are.
 UPDATED_AT, UPDATES = 0, 1
@@ -73,7 +75,7 @@ class RecordLayout:
 
     def scatter(self, records: Tensor, columns: Mapping[str, Tensor], rows: Tensor) -> None:
         for name, view in self.split(records.to(rows.device)).items():
-            columns[name].index_copy_(0, rows, view)
+            put_rows(columns[name], rows, view)
 
     def to_json(self) -> dict[str, Any]:
         def spell(field: Field) -> list[Any]:

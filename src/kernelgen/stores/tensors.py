@@ -13,6 +13,13 @@ def pieces(values: Tensor, size: int) -> list[Tensor]:
     return [values[start : start + size] for start in range(0, len(values), size)]
 
 
+def put_rows(target: Tensor, places: Tensor, rows: Tensor) -> None:
+    """`index_copy_`, which torch lacks for fp8."""
+    if target.itemsize == 1:
+        target, rows = target.view(torch.uint8), rows.view(torch.uint8)
+    target.index_copy_(0, places, rows)
+
+
 def distinct(values: Tensor) -> Tensor:
     """In ascending order."""
     found: Tensor = torch.unique(values)

@@ -123,7 +123,7 @@ class OptimizerState:
         """
         read, types = leaves_of(self.rule), {group.dtype for group in self.layout.groups}
         types |= {self.dtype_of(state, each) for state in self.rule.states for each in types}
-        rounds = self.stochastic_rounding and any(each.itemsize == 2 for each in types)
+        rounds = self.stochastic_rounding and any(each.itemsize <= 2 for each in types)
         needed = {}
         if rounds or "step" in read:
             needed["step"] = self.clock[:1]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelgen.runtime.checks import float_type, integer
-from kernelgen.tables.table import Table
+from kernelgen.tables.table import FP8, Table
 from kernelgen.tables.virtual_table import VirtualTable
 
 AnyTable = Table | VirtualTable
@@ -69,6 +69,8 @@ def converted_type(
 ) -> torch.dtype:
     """What `.to()` or one of its kin makes of a module's output."""
     converted = convert(torch.empty(0, dtype=output_dtype, device=device))
+    if converted.dtype is FP8:  # which only the tables can be
+        return output_dtype
     return float_type("the output's dtype", converted.dtype)
 
 

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from kernelgen.genscript.operators.virtual import NO_SLOT
-from kernelgen.runtime.checks import FLOAT_TYPES
 from kernelgen.tables.layout import CACHE_LINE, Layout, StoredTable
 from kernelgen.tables.options import AnyTable
 from kernelgen.tables.parameter import TableParameter
 from kernelgen.tables.storage import Storage
-from kernelgen.tables.table import HostTable, Table
+from kernelgen.tables.table import TABLE_TYPES, HostTable, Table
 from kernelgen.torch_compat.modules import parameters_of, pickle_alone
 from kernelgen.torch_compat.subclasses import without_overrides
 
@@ -71,7 +70,7 @@ class TableStore:
         pairs = list(zip(self.tables, self.parameters(), strict=True))
         tables = tuple(
             replace(table, dtype=parameter.dtype)
-            if isinstance(table, Table) and table.dtype != parameter.dtype in FLOAT_TYPES
+            if isinstance(table, Table) and table.dtype != parameter.dtype in TABLE_TYPES
             else table
             for table, parameter in pairs
         )

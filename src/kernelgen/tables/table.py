@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 import torch
 
 from kernelgen.genscript.operators.embedding import MAX_KEYS, MAX_WIDTH
-from kernelgen.runtime.checks import float_type, integer
+from kernelgen.runtime.checks import FLOAT_TYPES, integer
 
+FP8 = torch.float8_e4m3fn
+TABLE_TYPES = (*FLOAT_TYPES, FP8)
 FIRST_ID, LAST_ID = -(2**63), 2**63 - 1
 MAX_SLOTS = 2**31 - 1  # of a cache, whose hash has 32 bits and two cells for each slot
 
@@ -25,7 +27,8 @@ class Table:
         for name, limit in (("rows", MAX_KEYS), ("dim", MAX_WIDTH)):
             object.__setattr__(self, name, integer(f"a table's {name}", vars(self)[name], 1, limit))
         check_optional_integer(self, "padding_id", FIRST_ID, LAST_ID)
-        float_type("a table's dtype", self.dtype)
+        if self.dtype not in TABLE_TYPES:
+            raise TypeError(f"a table's dtype must be one of {TABLE_TYPES}, got {self.dtype!r}")
         if self.name is not None and not (isinstance(self.name, str) and self.name):
             raise ValueError(f"a table's name must be a non-empty string, got {self.name!r}")
         if self.name and "." in self.name:

@@ -3,10 +3,13 @@
 Checkpoint libraries take tensors with one storage for tied weights, and keep only one of them.
 """
 
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
+
 import torch
 from torch import Tensor
 
-_PARENT = "kernelgen_parent"
+_PARENT, _HOST = "kernelgen_parent", "kernelgen_host"
 
 
 def sliceable(flat: Tensor) -> Tensor:
@@ -35,6 +38,37 @@ def with_own_storage(tensor: Tensor) -> Tensor:
         return tensor  # a slice would dangle if the storage were shared later
     part = (storage if parent is None else parent)[start : start + tensor.nbytes]
     return _over(part, tensor)
+
+
+def seen_from(device: torch.device, address: int, tensor: Tensor) -> Tensor:
+    """A host tensor as one of `device`, where its storage is mapped at `address`.
+
+    The host's memory lasts as long as the result, or any view of that.
+    """
+    host = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(address, device, host.nbytes())
+    setattr(storage, _HOST, host)
+    empty = torch.empty(0, dtype=tensor.dtype, device=device)
+    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def picklable(tensor: Tensor) -> Any:
+    """What comes back from a pickle as `tensor`. torch cannot read its own of fp8 values."""
+    return (
+        _InBytes(tensor) if tensor.dtype is torch.float8_e4m3fn and not tensor.is_meta else tensor
+    )
+
+
+@dataclass
+class _InBytes:
+    tensor: Tensor
+
+    def __deepcopy__(self, _: object) -> Tensor:
+        return self.tensor.clone()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        _, arguments = self.tensor.view(torch.uint8).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return torch._utils._rebuild_tensor_v3, (*arguments[:6], self.tensor.dtype)
 
 
 def _over(storage: torch.UntypedStorage, like: Tensor, offset: int | torch.SymInt = 0) -> Tensor:

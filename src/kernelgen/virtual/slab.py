@@ -6,12 +6,12 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from kernelgen.genscript.dtypes import FLOATS, DType
+from kernelgen.genscript.dtypes import WEIGHTS_TYPES, DType
 from kernelgen.genscript.operators.virtual import COLUMN, PLENTY, SLAB, Home
 from kernelgen.runtime.memory import allocate, reach
 from kernelgen.stores.dense import DenseStore
 from kernelgen.stores.records import HISTORY, UPDATES, WORD, Columns, Field
-from kernelgen.stores.tensors import where
+from kernelgen.stores.tensors import put_rows, where
 from kernelgen.virtual.arena import Arena, too_many_rows
 from kernelgen.virtual.directory import Directory
 from kernelgen.virtual.member import Member
@@ -125,7 +125,7 @@ class Slab:
     def push(self, slots: Tensor) -> None:
         """Copy rows to the mirror, if there is one."""
         for name, copy in self.mirror.items():
-            copy.index_copy_(0, slots.to(copy.device), self.columns[name][slots].to(copy.device))
+            put_rows(copy, slots.to(copy.device), self.columns[name][slots].to(copy.device))
 
     def pull(self, slots: Tensor) -> None:
         for name, copy in self.mirror.items():
@@ -142,7 +142,7 @@ class Slab:
             table=next(iter(self.members)),
             column_count=len(self.layout.fields),
             width=weights.length,
-            weights_type=FLOATS.index(DType.parse(weights.dtype)),
+            weights_type=WEIGHTS_TYPES.index(DType.parse(weights.dtype)),
             **self.arena.fields,
         )
 
