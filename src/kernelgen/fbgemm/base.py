@@ -1,8 +1,11 @@
 """What the three adapters share: reading FBGEMM's arguments, and reporting skipped ids."""
 
+import logging
 import os
+import uuid
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -50,6 +53,17 @@ def flat_member(name: str) -> str | None:
     """The kind of value that a name such as `weights_dev` stands for, if it is such a name."""
     prefix, _, part = name.replace("_physical_", "_").rpartition("_")
     return prefix if part in Flat._fields and prefix in ("weights", *STATE_ORDER) else None
+
+
+class Logged:
+    """How FBGEMM's training modules tell themselves apart in a log."""
+
+    @cached_property
+    def uuid(self) -> str:
+        return str(uuid.uuid4())
+
+    def log(self, msg: str) -> None:
+        logging.getLogger(__package__).info("[TBE=%s] %s", self.uuid, msg)
 
 
 class BoundsChecked(nn.Module):

@@ -10,6 +10,7 @@ from kernelgen.fbgemm.enums import EmbeddingLocation, SparseType
 from kernelgen.fbgemm.inference import IntNBitTableBatchedEmbeddingBagsCodegen
 from kernelgen.fbgemm.options import QuantizationConfig
 from kernelgen.quantized.convert import encoded_rows, remapping_of, write_rows
+from kernelgen.quantized.encoding import VALUES_AT_ONCE
 from kernelgen.torch_compat.modules import submodules_of
 
 # By name, so that FBGEMM's own modules are converted too.
@@ -76,7 +77,8 @@ class SplitEmbInferenceConverter:
         count = math.ceil(len(weights) * (1.0 - (self.pruning_ratio or 0)))
         if count == len(weights):
             return None
-        norms: Tensor = torch.linalg.vector_norm(weights, dim=1, dtype=torch.float32)
+        pieces = torch.split(weights, max(1, VALUES_AT_ONCE // weights.shape[1]))
+        norms = torch.cat([torch.linalg.vector_norm(each.float(), dim=1) for each in pieces])
         norms = norms.nan_to_num(math.inf)  # so that the encoder sees such a row, and refuses it
         return norms >= norms.kthvalue(len(weights) - count + 1).values
 

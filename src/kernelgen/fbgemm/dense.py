@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from kernelgen.fbgemm.bags import FlatBags
-from kernelgen.fbgemm.base import device_from, float_type, unsupported
+from kernelgen.fbgemm.base import Logged, device_from, float_type, unsupported
 from kernelgen.fbgemm.batches import with_feature_mask
 from kernelgen.fbgemm.enums import PoolingMode, SparseType
 from kernelgen.fbgemm.state_dict import feature_layout
 from kernelgen.tables.table import Table
 
 
-class DenseTableBatchedEmbeddingBagsCodegen(FlatBags):
+class DenseTableBatchedEmbeddingBagsCodegen(FlatBags, Logged):
     """Tables whose flat `weights` parameter gets an ordinary dense gradient."""
+
+    use_mtia = False
 
     def __init__(
         self,
@@ -53,6 +55,10 @@ class DenseTableBatchedEmbeddingBagsCodegen(FlatBags):
     @property
     def current_device(self) -> torch.device:
         return self.device
+
+    @property
+    def total_hash_size_bits(self) -> int:
+        return sum(rows for rows, _ in self.embedding_specs).bit_length()
 
     def forward(  # type: ignore[override]
         self,

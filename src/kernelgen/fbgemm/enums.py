@@ -110,7 +110,7 @@ _DTYPES = {
     "MX4": torch.uint8,
     "INT4": torch.quint4x2,
     "INT2": torch.quint2x4,
-    "NFP8": torch.float8_e4m3fnuz if torch.version.hip else torch.float8_e4m3fn,
+    "NFP8": torch.float8_e4m3fn,  # on ROCm too, where FBGEMM has e4m3fnuz
 }
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kernelgen.fbgemm.enums import EmbeddingLocation
+from kernelgen.runtime.memory import zeros_in_own_pages
 from kernelgen.tables.checkpoint import refuse_checkpoint
 
 STATE_ORDER = ("momentum1", "momentum2", "prev_iter", "row_counter")
@@ -107,6 +108,10 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     """A flat view if there is one, or else a copy, which is on the host if any part is."""
     if (view := flat_view(parts)) is not None:
         return view
-    if any(part.is_cpu for part in parts):
-        parts = [part.cpu() for part in parts]
-    return torch.cat([part.flatten() for part in parts])
+    if not any(part.is_cpu for part in parts):
+        return torch.cat([part.flatten() for part in parts])
+    sizes = [part.numel() for part in parts]
+    joined = zeros_in_own_pages((sum(sizes),), parts[0].dtype)  # so that a GPU can map it
+    for target, part in zip(joined.split_with_sizes(sizes), parts, strict=True):
+        target.copy_(part.flatten())
+    return joined

@@ -8,7 +8,7 @@ import torch
 from kernelgen.fbgemm.base import PRUNED_ID, float_type, table_names_from, unsupported
 from kernelgen.fbgemm.enums import ComputeDevice, EmbeddingLocation, SparseType
 from kernelgen.tables.holder import reserved_names
-from kernelgen.tables.table import HostTable, Table
+from kernelgen.tables.table import FP8, HostTable, Table
 
 _ROWS_PER_CACHE_SET = 32
 
@@ -24,9 +24,11 @@ def tables_from(
     enforce_hbm: bool,
 ) -> list[Table]:
     specs = [(rows, dim, EmbeddingLocation(where)) for rows, dim, where, _ in embedding_specs]
-    dtype = float_type("weights_precision", precision)
+    dtype = FP8 if precision is SparseType.NFP8 else float_type("weights_precision", precision)
     cached = sum(rows for rows, _, where in specs if where is EmbeddingLocation.MANAGED_CACHING)
-    unsupported(cache_precision=cached and SparseType(cache_precision or precision) != precision)
+    # FBGEMM caches fp8 rows in fp16, and TorchRec asks for that by name.
+    allowed = (precision, SparseType.FP16) if dtype is FP8 else (precision,)
+    unsupported(cache_precision=cached and SparseType(cache_precision or precision) not in allowed)
     is_by_sets = cache_sets > 0 and cached
     share = cache_sets * _ROWS_PER_CACHE_SET / cached if is_by_sets else cache_load_factor
     # FBGEMM takes any label, such as "training", but a parameter cannot have every name.

@@ -1,6 +1,7 @@
 """FBGEMM's training module, as an `EmbeddingBags` whose fused optimizer updates in backward."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,12 +9,13 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.compiler import is_compiling
 
-from kernelgen.fbgemm import flat_buffers, options
+from kernelgen.fbgemm import averaging, flat_buffers, options
 from kernelgen.fbgemm.bags import FlatBags, PackedBags
 from kernelgen.fbgemm.base import (
     LAYOUT_KEYS,
     BoundsChecked,
     Device,
+    Logged,
     device_from,
     flat_member,
     float_type,
@@ -28,6 +30,7 @@ from kernelgen.fbgemm.enums import (
     EmbOptimType,
     PoolingMode,
     SparseType,
+    UVMCacheStatsIndex,
     WeightDecayMode,
 )
 from kernelgen.fbgemm.foreign_tools import refuse_foreign_tools
@@ -51,14 +54,16 @@ from kernelgen.fbgemm.views import PROGRESS_KEYS, DoesNotHavePrefix, Views
 from kernelgen.genscript.optimizers import Adam, CounterDecay
 from kernelgen.optim import FusedOptimizer
 from kernelgen.runtime.interrupts import uninterrupted
+from kernelgen.runtime.memory import mapped
 from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names
-from kernelgen.tables.table import HostTable
+from kernelgen.tables.filling import fill
+from kernelgen.tables.table import FP8, HostTable, Table
 from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks, submodules_of
 
 _HYPER_PARAMETERS = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
 
 
-class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
+class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule, Logged):
     """Takes FBGEMM's arguments; docs/fbgemm.md lists what becomes of each.
 
     `optimizer` may also be a spec, or a class of `kernelgen.optim`. Further keywords are then its
@@ -69,6 +74,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
     fused: FusedOptimizer | None  # None under OptimType.NONE
     _tables = staticmethod(tables_from)  # a subclass may bring tables of another kind
     _rounding_seed = staticmethod(torch.initial_seed)  # FBGEMM draws nothing when it is built
+
+    step = 0  # the calls of forward, outside a compiled graph
+    use_mtia = enable_raw_embedding_streaming = use_writeback_bwd_prehook = False
+    record_cache_metrics = options.RecordCacheMetrics(False, False)
+    _misses = (0, 0)  # the calls that fetched rows into a cache, and those rows
 
     def __init__(
         self,
@@ -144,6 +154,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         self.output_dtype = SparseType(output_dtype).as_int()
         self.stochastic_rounding = stochastic_rounding
         self._max_gradient = max_gradient if gradient_clipping else None
+        self.record_cache_metrics = record_cache_metrics or self.record_cache_metrics
+        # These have no effect, and are kept for code that reads them back.
+        self.cache_algorithm = CacheAlgorithm(cache_algorithm)
+        self.uvm_host_mapped = uvm_host_mapped
+        self.gather_uvm_cache_stats, self.is_qr_tbe = gather_uvm_cache_stats, is_qr_tbe
+        self.multipass_prefetch_config = multipass_prefetch_config
+        self.embedding_table_index_type = embedding_table_index_type
+        self.embedding_table_offset_type = embedding_table_offset_type
 
         computers = {ComputeDevice(spec[3]) for spec in embedding_specs}
         if len(computers) != 1 or ComputeDevice.MTIA in computers:
@@ -158,8 +176,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         has_optimizer = self.optimizer != EmbOptimType.NONE
         if not has_optimizer:
             unsupported(gradient_clipping=gradient_clipping)
-            if fields or any(isinstance(table, HostTable) for table in tables):
-                raise ValueError("OptimType.NONE needs DEVICE tables, and no further keywords")
+            if fields or any(isinstance(each, HostTable) or each.dtype is FP8 for each in tables):
+                raise ValueError(
+                    "OptimType.NONE needs DEVICE tables that are not NFP8, and no further keywords"
+                )
         self.bags = (PackedBags if has_optimizer else FlatBags)(
             tables,
             self.pooling_mode.name.lower(),
@@ -236,8 +256,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         if self._shares_counter:  # FBGEMM has one for all the tables, and the spec one for each
             largest = self.views.table_states()["largest_counter"]
             largest.copy_(largest.max())
-        if self._is_to_warn and output.is_cpu and not is_compiling():
-            self._warn_of_skipped_ids()
+        if not is_compiling():
+            vars(self)["step"] = self.step + 1  # a module's own __setattr__ takes microseconds
+            if self._is_to_warn and output.is_cpu:
+                self._warn_of_skipped_ids()
+            if self.record_cache_metrics.record_cache_miss_counter:
+                (calls, earlier), rows = self._misses, self.views.rows_fetched()
+                self._misses = calls + (rows > earlier), rows
         if vbe_output is None and vbe_output_offsets is None:
             return output
         if vbe_output is None or vbe_output_offsets is None or sizes is None:
@@ -249,20 +274,21 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
         for weights in self.split_embedding_weights():
-            weights.uniform_(min_val, max_val)
+            fill(weights, lambda values: values.uniform_(min_val, max_val))
 
     def split_embedding_weights(self) -> list[Tensor]:
         """A writable [rows, dim] view of each table."""
-        return self.views.weights()
+        return self.views.on_device(self.views.weights())
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
         """For each table, views of those it has of momentum1, momentum2, prev_iter, row_counter."""
         self._require_optimizer()
-        return [list(views) for views in zip(*self.views.row_states().values(), strict=True)]
+        states = self.views.states_on_device()
+        return [list(views) for views in zip(*states.values(), strict=True)]
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
         """For each table, its states under the names that FBGEMM gives them here."""
-        rule, states = self._require_optimizer().rule, self.views.row_states()
+        rule, states = self._require_optimizer().rule, self.views.states_on_device()
         names = {"momentum1": "sum", "momentum2": "sparse_ema"}
         if isinstance(self.optimizer, type):
             names = {}
@@ -278,7 +304,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         ]
 
     def get_states(self, prefix: str) -> flat_buffers.Flat:
-        return self.views.flat(prefix)
+        flat, device = self.views.flat(prefix), self.current_device
+        return flat._replace(dev=mapped(flat.dev, device), uvm=mapped(flat.uvm, device))
 
     def get_all_states(self) -> list[flat_buffers.Flat]:
         return [self.get_states(name) for name in ("weights", *self.views.row_states())]
@@ -287,7 +314,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         self._require_optimizer()
         if (buffer := self._entries().get(state)) is None:
             raise ValueError(f"there is no optimizer buffer {state!r}")
-        return buffer
+        return buffer if flat_member(state) is None else getattr(self, state)
 
     def __getattr__(self, name: str) -> Any:
         """Serves `weights_dev`, `momentum1_host`, `D_offsets` and their kin."""
@@ -299,10 +326,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         if name == "weights_dev" and self.fused is None:
             return self.bags.weights
         try:
-            flat = self.get_states(prefix)
+            flat = self.views.flat(prefix)
         except DoesNotHavePrefix:
             raise AttributeError(f"this optimizer has no {prefix}") from None
-        return flat_buffers.member(name, flat, self.feature_table_map)
+        found = flat_buffers.member(name, flat, self.feature_table_map)
+        return mapped(found, self.current_device) if name.endswith(("_dev", "_uvm")) else found
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         refuse_foreign_tools()
@@ -317,6 +345,27 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
     @property
     def weight_decay_mode(self) -> WeightDecayMode:
         return WeightDecayMode(self.optimizer_args.regularization_mode)
+
+    @property
+    def use_rowwise_bias_correction(self) -> bool:
+        return self.optimizer_args.use_rowwise_bias_correction
+
+    @property
+    def gwd_start_iter(self) -> int:
+        return int(self._global_decay().start_iter)
+
+    @property
+    def gwd_lower_bound(self) -> float:
+        return self._global_decay().lower_bound
+
+    @property
+    def logging_table_name(self) -> str:
+        return self.get_table_name_for_logging(self.table_names)
+
+    @staticmethod
+    def get_table_name_for_logging(table_names: list[str] | None) -> str:
+        names = sorted({"<Unknown>"} if table_names is None else set(table_names))
+        return names[0] if len(names) == 1 else f"<{len(names)} tables>: {names}"
 
     @property
     def total_hash_size(self) -> int:
@@ -395,7 +444,17 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
             index = self.feature_table_map[feature]
             rows = pruned_indices[ends[part] : ends[part + 1]]
             for values in (weights[index], *(states[index] if states else ())):
-                values.index_fill_(0, rows.to(values.device, torch.int64), 0)
+                values[rows.to(values.device, torch.int64)] = 0
+
+    def ema_inplace(self, emainplace_mode: Mapping[str, float]) -> None:
+        averaging.average_halves(self.split_embedding_weights(), int(self.iter), emainplace_mode)
+
+    def ensemble_and_swap(self, ensemble_mode: Mapping[str, float]) -> None:
+        if self.optimizer != EmbOptimType.ENSEMBLE_ROWWISE_ADAGRAD:
+            raise NotImplementedError("ensemble_and_swap needs OptimType.ENSEMBLE_ROWWISE_ADAGRAD")
+        tables = self.split_embedding_weights()
+        averages = self.views.states_on_device()["momentum2"]
+        averaging.average_and_swap(tables, averages, int(self.iter), ensemble_mode)
 
     def prefetch(
         self,
@@ -405,7 +464,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> None:
         """Start reading the rows that a later batch will miss. It never changes a result."""
-        if self.fused is not None:
+        if self._prefetches:
             self.bags.prefetch(indices, offsets, batch_sizes=batch_size_per_feature_per_rank)
 
     def flush(self) -> None:
@@ -415,6 +474,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
 
     reset_cache_states = flush
 
+    def get_cache_miss_counter(self) -> Tensor:
+        """The calls that missed, and the rows they fetched, if `record_cache_metrics` asks."""
+        return torch.tensor(self._misses, device="cpu")
+
     def get_table_wise_cache_miss(self) -> Tensor:
         """For each feature, the misses of its table."""
         return self.views.cache_counts()[self.feature_table_map, 1]
@@ -423,6 +486,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         """Requested ids and misses, at their `UVMCacheStatsIndex`. The other places hold 0."""
         requested, misses = (self.views.cache_counts() - self._uncounted_lookups).sum(0).tolist()
         return torch.tensor([0, requested, 0, misses, 0, 0])
+
+    cache_miss_counter = property(get_cache_miss_counter)
+    table_wise_cache_miss = property(get_table_wise_cache_miss)
+    uvm_cache_stats = local_uvm_cache_stats = property(get_uvm_cache_stats)
+    uvm_cache_stats_size = len(UVMCacheStatsIndex)
 
     def reset_uvm_cache_stats(self) -> None:
         self._uncounted_lookups = self.views.cache_counts()
@@ -495,6 +563,20 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         return OPTIONAL_KEYS | set(PROGRESS_KEYS.values()) - (
             {"iter"} if self._saves_iter else set()
         )
+
+    @cached_property
+    def _prefetches(self) -> bool:
+        """A MANAGED table's views are current at any time, which rows fetched ahead would spoil."""
+        return any(
+            not isinstance(each, Table) or (isinstance(each, HostTable) and each.cache_rows != 0)
+            for each in self.bags.tables
+        )
+
+    def _global_decay(self) -> options.GlobalWeightDecayDefinition:
+        if self.weight_decay_mode is not WeightDecayMode.DECOUPLE_GLOBAL:
+            return options.GlobalWeightDecayDefinition()
+        group = self._require_optimizer().param_groups[0]
+        return options.GlobalWeightDecayDefinition(group["start_iter"], group["lower_bound"])
 
     def _entries(self) -> dict[str, Tensor]:
         step = self.iter if self._saves_iter else None

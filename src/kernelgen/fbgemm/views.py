@@ -12,6 +12,8 @@ from kernelgen.fbgemm.enums import EmbeddingLocation
 from kernelgen.fbgemm.flat_buffers import STATE_ORDER, Flat, flatten
 from kernelgen.fbgemm.optimizers import COUNTER_SPECS
 from kernelgen.optim import FusedOptimizer
+from kernelgen.runtime.memory import mapped
+from kernelgen.tables.table import HostTable
 
 # The keys of what an update may depend on besides the rows' states, by the optimizer's names.
 PROGRESS_KEYS = {
@@ -83,6 +85,27 @@ class Views:
         is_flat = isinstance(self.bags, FlatBags)  # its one parameter is always `weights_dev`
         locations = [EmbeddingLocation.DEVICE if is_flat else spec[2] for spec in self.specs]
         return flatten(tables, locations, is_weights=name == "weights")
+
+    def on_device(self, tables: Sequence[Tensor]) -> list[Tensor]:
+        """Views of `weights` or a state as FBGEMM has them: only a HOST table's are the host's."""
+        device = self.bags.device
+        return [
+            table if spec[2] == EmbeddingLocation.HOST else mapped(table, device)
+            for table, spec in zip(tables, self.specs, strict=True)
+        ]
+
+    def states_on_device(self) -> dict[str, list[Tensor]]:
+        return {name: self.on_device(tables) for name, tables in self.row_states().items()}
+
+    def cached_tables(self) -> list[int]:
+        """Those that keep some of their rows on the device."""
+        tables = enumerate(self.bags.tables)
+        return [at for at, table in tables if isinstance(table, HostTable) and table.cache_rows]
+
+    def rows_fetched(self) -> int:
+        """By the caches, so far. It waits for the device."""
+        found = {} if isinstance(self.bags, FlatBags) else self.bags.statistics()
+        return sum(found[str(self.bags.tables[at].name)].rows_read for at in self.cached_tables())
 
     def cache_counts(self) -> Tensor:
         """For each table, the ids that have been asked of its cache, and those that missed."""

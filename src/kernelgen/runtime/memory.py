@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from kernelgen.runtime.devices import RUNTIMES, backend_for, is_capturing, synchronize
-from kernelgen.torch_compat.storage import sliceable
+from kernelgen.torch_compat.storage import seen_from, sliceable
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -75,6 +75,19 @@ def reach(tensor: Tensor, device: torch.device) -> int:
     """Pins a tensor of `zeros_in_own_pages`, and gives its address for the device's kernels."""
     pin(tensor, device)
     return RUNTIMES[backend_for(device).name].mapped_address(tensor.data_ptr())
+
+
+def mapped(tensor: Tensor, device: torch.device) -> Tensor:
+    """A view of `zeros_in_own_pages` as a GPU's tensor, which takes none of that GPU's memory.
+
+    Any other tensor, and any tensor for another kind of device, is returned as it is.
+    """
+    if device.type != "cuda" or not tensor.is_cpu:
+        return tensor
+    if not tensor.numel():
+        return tensor.to(device)
+    whole = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    return seen_from(device, reach(whole, device), tensor)
 
 
 def _unpin(address: int, device: torch.device, process: int) -> None:

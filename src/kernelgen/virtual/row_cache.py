@@ -63,6 +63,8 @@ class RowCache:
         self._last_starts: tuple[tuple[int, ...], Tensor] | None = None
         self._trained: dict[frozenset[int], dict[int, CachedRows]] = {}  # the cached among each set
         self._device: torch.device | None = None
+        self._has_uncached = any(table.cache_rows == 0 for table in host.values())
+        self._awaits_step = False  # rows beyond the limits are kept for one
 
     @exclusive
     def exclusively(self, function: Callable[..., _Result], *arguments: object) -> _Result:
@@ -141,6 +143,9 @@ class RowCache:
             faults.poll()
             cache = self._cache()
             batch = self._batch(cache, indices, offsets, batch_sizes)
+            if self._has_uncached and self._awaits_step:  # they would hide writes to their table
+                cache.trim()
+            self._awaits_step = saves
             ((slots, ids),) = cache.resolve([batch], faults, True, forward.bad_ids == "skip")
             if cache.slabs.is_mirrored:
                 slots, ids = slots.to(device), ids.to(device)
@@ -253,6 +258,7 @@ class RowCache:
         with self.turns.streams:
             if not update():
                 self._cache().trim()
+                self._awaits_step = False
         assert self.saving.state is not None
         self._evictions.after_step(self.saving.state, id_count)
 

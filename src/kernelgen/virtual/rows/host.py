@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from kernelgen.runtime.devices import is_capturing, synchronize
 from kernelgen.stores.dense import DenseStore
 from kernelgen.stores.records import WEIGHTS, Columns, Field, RecordLayout
 from kernelgen.tables.table import HostTable
@@ -33,6 +34,8 @@ class HostRows(CachedRows):
         """The whole table, up to date. No row stays resident, so what is written to it counts."""
         self.turns.owed.finish()
         self._cache.flush()
+        if not is_capturing(self.cache.device):  # it may still be writing through a mapped view
+            synchronize(self.cache.device)
         return self.store.columns
 
     def expose_if_replaced(self, parameter: Tensor | None) -> None:
