@@ -127,7 +127,12 @@ def _request_options(command: Command) -> Command:
             [each.name for each in BUILT_IN],
             "Any of those that `list` shows. Default: all.",
         ),
-        _names("--weights-dtype", "weights_dtypes", dtypes),
+        _names(
+            "--weights-dtype",
+            "weights_dtypes",
+            dtypes,
+            "Any of fp32, fp16 and bf16, which are the default, and fp8 for embedding tables.",
+        ),
         click.option(
             "--variant",
             "selectors",

@@ -236,6 +236,12 @@ class InBackward(DenseGradients):
         return optim.RowwiseAdagrad(self.module, lr=0.1, seed=seed, **options)
 
 
+class Fp8(Fused):
+    @classmethod
+    def table(cls, dim, name, dtype):
+        return Table(ROWS, dim, name, torch.float8_e4m3fn)
+
+
 class Host(Fused):
     """Every batch has more rows than the cache."""
 
@@ -544,7 +550,7 @@ class SamplerBinding(Subject):
 
 
 SUBJECTS = (
-    *(DenseGradients, SparseGradients, Fused, InBackward, Host, Virtual, Quantized, Serving),
+    *(DenseGradients, SparseGradients, Fused, InBackward, Fp8, Host, Virtual, Quantized, Serving),
     *(FbgemmTraining, FbgemmCached, FbgemmWithoutOptimizer, FbgemmDense, FbgemmInference),
     *(Softmax, Sample, Chunked, Recurrent, Decode, StatePass, SortBinding, SamplerBinding),
     *(LayerNorm, QuantizeRows),

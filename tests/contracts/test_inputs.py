@@ -118,7 +118,7 @@ def test_a_lazily_negated_input_or_gradient_is_read_with_its_sign(kind, hardware
 
 def loss_that_saved(tensor):
     factor = torch.ones((), device=tensor.device, requires_grad=True)
-    return (factor * tensor.detach()).sum()
+    return (factor * tensor.detach()).float().sum()
 
 
 @subjects(lambda kind: kind.written)

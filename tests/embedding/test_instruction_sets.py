@@ -13,7 +13,7 @@ from kernelgen.genscript.operators.embedding import Lookup, Sort, Update
 from kernelgen.genscript.output import write_files
 from kernelgen.genscript.render import render_variant
 from kernelgen.runtime.devices import RUNTIMES
-from tests.embedding import oracle
+from tests.embedding import oracle, test_fp8
 from tests.processes import ROOT, run_python
 
 ARM_COMPILER = "aarch64-linux-gnu-g++"
@@ -27,6 +27,8 @@ def train_with(target):
     for step in (1, 2):
         batches = [oracle.random_batch(bags, 9, 6)]
         oracle.check_step(bags, optimizer, oracle.rowwise_adagrad, step, batches, lr=0.25)
+    test_fp8.test_every_code_is_read_exactly("cpu", 37)
+    test_fp8.test_rounding_to_nearest_takes_ties_to_even_and_saturates("cpu")
     with open("/proc/self/maps") as maps:
         assert f"lookup_fp16.{target}." in maps.read()
 

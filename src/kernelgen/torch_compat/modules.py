@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from kernelgen.torch_compat.storage import picklable
+
 
 @dataclass
 class Loading:
@@ -133,7 +135,7 @@ def pickle_alone(parameter: nn.Parameter) -> None:
 
 def _reduce(reference: Callable[[], Any], _: int) -> tuple[Any, ...]:
     parameter = reference()
-    return nn.Parameter, (parameter.detach().clone(), parameter.requires_grad)
+    return nn.Parameter, (picklable(parameter.detach().clone()), parameter.requires_grad)
 
 
 def holder_of(parameters: dict[str, Any]) -> nn.Module:
