@@ -66,7 +66,7 @@ def test_it_describes_itself_as_fbgemm_does():
         *("local_uvm_cache_stats", "lxu_cache_locations_list", "lxu_cache_miss_timestamp"),
         *("lxu_cache_state", "max_prefetch_depth", "timestep_counter", "timestep_prefetch_size"),
     }
-    counters = {"cache_miss_counter", "table_wise_cache_miss", "uvm_cache_stats"}
+    counters = {"cache_miss_counter", "uvm_cache_stats"}
     for name in fbgemm.inference_members.MEMBERS.keys() - counters:
         own, other = getattr(ours, name), getattr(theirs, name)
         assert own.tolist() == other.tolist() if torch.is_tensor(own) else own == other, name

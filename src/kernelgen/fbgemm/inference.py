@@ -1,10 +1,10 @@
 """FBGEMM's inference module, as a `QuantizedEmbeddingBags`."""
 
 import logging
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
+from uuid import uuid4
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +45,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
     bags: QuantizedEmbeddingBags
     weight_initialized = True
     scale_bias_size_in_bytes, reverse_qparam = 4, False
+    uuid, record_cache_metrics = "", RecordCacheMetrics(False, False)  # older pickles lack these
 
     def __init__(
         self,
@@ -86,12 +87,12 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         self.pooling_mode = PoolingMode(pooling_mode)
         self.output_dtype = SparseType(output_dtype).as_int()
         self.row_alignment = row_alignment or (1 if device.type == "cpu" else 16)
-        self.uuid, self.indices_dtype = str(uuid.uuid4()), indices_dtype
+        self.uuid, self.indices_dtype = str(uuid4()), indices_dtype
         self.enforce_hbm, self.uvm_host_mapped = enforce_hbm, uvm_host_mapped
         self.cache_algorithm, self.cache_assoc = cache_algorithm, cache_assoc
         self.cache_load_factor, self.cache_sets = cache_load_factor, cache_sets
         self.cache_reserved_memory = cache_reserved_memory
-        self.record_cache_metrics = record_cache_metrics or RecordCacheMetrics(False, False)
+        self.record_cache_metrics = record_cache_metrics or self.record_cache_metrics
         self.gather_uvm_cache_stats = gather_uvm_cache_stats
         is_int8 = SparseType(output_dtype) is SparseType.INT8
         bits, bias = fp8_exponent_bits, fp8_exponent_bias
@@ -326,7 +327,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
     def load_tensors(self, loading: Loading) -> None:
         """FBGEMM's own has no weights, so only its remappings are taken."""
         state_dict, prefix = loading.saved, loading.prefix
-        if f"{prefix}weights_tys" in state_dict:
+        if not self._has_own_rows(loading):
             keys = [key for key in state_dict if key.startswith(prefix)]
             saved = {key.removeprefix(prefix): state_dict.pop(key) for key in keys}
             unsupported(
@@ -337,6 +338,9 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
                 self.set_index_remappings_array([rows[start:end] for start, end in ends])
             self.bags.state_dict(destination=state_dict, prefix=f"{prefix}bags.", keep_vars=True)
         loading.load_rest()
+
+    def _has_own_rows(self, loading: Loading) -> bool:
+        return f"{loading.prefix}weights_tys" not in loading.saved
 
 
 def _shapes(tables: Sequence[Parts]) -> list[list[list[int] | None]]:

@@ -56,6 +56,15 @@ def _rows_before_pruning(module: Any) -> Tensor:
     return torch.tensor([rows[at] for at in module.feature_table_map], device=module.current_device)
 
 
+def _if_remapped(member: Callable[[Any], Tensor], module: Any) -> Tensor:
+    return member(module) if module.bags.remappings else _zeros((0,), torch.int64, module)
+
+
+def _table_misses(module: Any) -> Tensor:
+    is_recorded = module.record_cache_metrics.record_tablewise_cache_miss
+    return _zeros((len(module.feature_table_map) * is_recorded,), torch.int64, module)
+
+
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, module: Any) -> Tensor:
     return torch.zeros(shape, dtype=dtype, device=module.current_device)
 
@@ -75,8 +84,8 @@ MEMBERS: dict[str, Callable[[Any], Any]] = {
     "uvm_size": partial(_size, _MANAGED),
     **{f"fp8_{name}": partial(_fp8, name) for name in ("exponent_bits", "exponent_bias")},
     "index_remappings_array": lambda module: torch.cat(_remappings(module)),
-    "index_remappings_array_offsets": _remapping_offsets,
-    "original_rows_per_table": _rows_before_pruning,
+    "index_remappings_array_offsets": partial(_if_remapped, _remapping_offsets),
+    "original_rows_per_table": partial(_if_remapped, _rows_before_pruning),
     # There is no hash table and no cache, so these are as in a module of FBGEMM's that has none.
     "index_remapping_hash_table": partial(_zeros, (0,), torch.int32),
     "index_remapping_hash_table_offsets": partial(_zeros, (0,), torch.int64),
@@ -84,7 +93,7 @@ MEMBERS: dict[str, Callable[[Any], Any]] = {
     "lxu_cache_weights": partial(_zeros, (0, 0), torch.uint8),
     **dict.fromkeys(("max_D_cache", "total_cache_hash_size"), lambda module: 0),
     "cache_miss_counter": lambda module: module.get_cache_miss_counter(),
-    "table_wise_cache_miss": lambda module: module.get_table_wise_cache_miss(),
+    "table_wise_cache_miss": _table_misses,
     "uvm_cache_stats": lambda module: module.get_uvm_cache_stats(),
     "uvm_cache_stats_size": lambda module: len(module.get_uvm_cache_stats()),
 }

@@ -1,8 +1,10 @@
 """A sharder for every kind of collection, in one call."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
+from kernelgen.torchrec.quantized_sharders import quantized_sharders
 from kernelgen.torchrec.rebind import find
 from kernelgen.torchrec.sharders import EmbeddingBagCollectionSharder, EmbeddingCollectionSharder
 
@@ -45,9 +47,10 @@ def get_default_sharders(
     save_virtual_rows: bool = True,
     use_index_dedup: bool = False,
 ) -> list[Any]:
-    """TorchRec's default sharders, with our kernels in those for tables that are trained.
+    """TorchRec's default sharders, with our kernels.
 
-    They are those of pooled, unpooled, position-weighted and managed-collision collections.
+    They serve pooled, unpooled, position-weighted and managed-collision collections, and the
+    quantized form of each. `fused_params` are for those that are trained.
     """
     codecs = {"qcomm_codecs_registry": qcomm_codecs_registry}
     options: dict[str, Any] = {"virtual_tables": virtual_tables, **codecs}
@@ -60,7 +63,14 @@ def get_default_sharders(
         FeatureProcessedSharder(pooled, **codecs),
         ManagedCollisionBagSharder(pooled, **codecs),
         ManagedCollisionSharder(unpooled, **codecs),
+        *quantized_sharders(None),
     ]
     served = {sharder.module_type for sharder in ours}
     theirs = find("sharding_plan:get_default_sharders")()
     return ours + [sharder for sharder in theirs if sharder.module_type not in served]
+
+
+def get_inference_sharders(fused_params: Mapping[str, Any] | None = None) -> list[Any]:
+    """For `shard_quant_model`. `fused_params` are added to those of its own sharders."""
+    defaults = import_module("torchrec.inference.modules").DEFAULT_FUSED_PARAMS
+    return quantized_sharders({**defaults, **(fused_params or {})})

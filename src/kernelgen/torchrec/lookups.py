@@ -1,11 +1,12 @@
 """What TorchRec calls a lookup: a rank's kernels for one kind of sharding."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel as Kernel
 
+from kernelgen import fbgemm
 from kernelgen.torchrec.kernels import dense_kernel, fused_kernel
 from kernelgen.torchrec.rebind import find, rebound
 from kernelgen.torchrec.virtual import Shard, VirtualEmbedding, VirtualEmbeddingBag
@@ -26,6 +27,9 @@ _create_unpooled = rebound(
 
 def local_modules(model: nn.Module) -> list[Any]:
     """Our modules that serve this rank's shards. A fused one has `bags` and `fused`."""
+    if hasattr(model, "tbes_configs"):  # a quantized collection, with the shards of every device
+        ours = fbgemm.IntNBitTableBatchedEmbeddingBagsCodegen
+        return [each for each in cast(Any, model).tbes_configs() if isinstance(each, ours)]
     found = []
     for lookup in getattr(model, "_lookups", ()) if hasattr(model, "input_dist") else ():
         if isinstance(getattr(lookup, "module", lookup), _Lookup):
