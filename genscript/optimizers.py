@@ -1,4 +1,7 @@
-"""The built-in optimizers. `w` is a row's weights, and `g` the sum of its gradients."""
+"""The built-in optimizers. `w` is a row's weights, and `g` the sum of its gradients.
+
+A norm with `whole=True` is that of a dense tensor, or of a table's row.
+"""
 
 from enum import Enum, auto
 
@@ -66,7 +69,7 @@ class MomentumSGD(Clipped):
 
 @spec.optimizer
 class LARS(Clipped):
-    """Momentum with a rate that keeps each row's step in proportion to its norm."""
+    """Momentum with a rate that keeps a step in proportion to the norm of the weights."""
 
     lr: float = 0.01
     momentum: float = spec.limited(0.9)
@@ -75,7 +78,7 @@ class LARS(Clipped):
     momentum1: PerElement
 
     def update(self, w: Value, g: Value) -> Value:
-        size, slope = spec.norm(w), spec.norm(g)
+        size, slope = spec.norm(w, whole=True), spec.norm(g, whole=True)
         ratio = self.eta * size / (slope + self.weight_decay * size)
         rate = self.lr * spec.where((size > 0) & (slope + self.weight_decay * size > 0), ratio, 1)
         self.momentum1 = self.momentum * self.momentum1 + rate * (g + self.weight_decay * w)
@@ -392,11 +395,11 @@ class PartialRowwiseAdam(Adam):
 
 @spec.optimizer
 class LAMB(Adam):
-    """Adam's direction, scaled to the norm of each row."""
+    """Adam's direction, scaled to the norm of the weights."""
 
     def update(self, w: Value, g: Value) -> Value:
         direction = self.direction(w, g)
-        size, length = spec.norm(w), spec.norm(direction)
+        size, length = spec.norm(w, whole=True), spec.norm(direction, whole=True)
         trust = spec.where((size > 0) & (length > 0), size / length, 1)
         return w - self.lr * trust * direction
 
@@ -404,6 +407,118 @@ class LAMB(Adam):
 @spec.optimizer
 class PartialRowwiseLAMB(PartialRowwiseAdam, LAMB):
     """LAMB with one second moment for each row."""
+
+
+@spec.optimizer
+class Lion(Clipped):
+    """Moves each weight by `lr`, against the sign of a blend of its momentum and gradient."""
+
+    lr: float = 1e-4
+    beta1: float = spec.limited(0.9, below=1)
+    beta2: float = spec.limited(0.99, below=1)
+    weight_decay: float = spec.limited(0.0)
+    momentum1: PerElement
+
+    def update(self, w: Value, g: Value) -> Value:
+        direction = spec.sign(self.beta1 * self.momentum1 + (1 - self.beta1) * g)
+        self.momentum1 = self.beta2 * self.momentum1 + (1 - self.beta2) * g
+        return w - self.lr * (direction + self.weight_decay * w)
+
+
+@spec.optimizer
+class RMSprop(Clipped):
+    """Each weight's rate falls with a moving average of its squared gradients."""
+
+    lr: float = 0.01
+    alpha: float = spec.limited(0.99)
+    eps: float = 1e-8
+    weight_decay: float = spec.limited(0.0)
+    momentum: float | None = spec.limited(None)
+    centered: bool = False
+    momentum1: PerElement = spec.state(only_with="momentum")
+    momentum2: PerElement
+    average: PerElement = spec.state(only_with="centered")
+
+    def update(self, w: Value, g: Value) -> Value:
+        g = g + self.weight_decay * w
+        variance = self.momentum2 = self.alpha * self.momentum2 + (1 - self.alpha) * (g * g)
+        if self.centered:
+            self.average = self.alpha * self.average + (1 - self.alpha) * g
+            variance = spec.maximum(variance - self.average**2, 0)  # rounding can go below
+        direction = g / (spec.sqrt(variance) + self.eps)
+        if self.momentum is not None:
+            direction = self.momentum1 = self.momentum * self.momentum1 + direction
+        return w - self.lr * direction
+
+
+class _Moments(Clipped):
+    """Adam's two averages, with either kind of weight decay."""
+
+    lr: float = 1e-3
+    eps: float = 1e-8
+    beta1: float = spec.limited(0.9, below=1)
+    beta2: float = spec.limited(0.999, below=1)
+    weight_decay: float = spec.limited(0.0)
+    decoupled_weight_decay: bool = False
+    momentum1: PerElement
+    momentum2: PerElement
+
+    def decay_and_average(self, w: Value, g: Value) -> tuple[Value, Value]:
+        if self.decoupled_weight_decay:
+            w = (1 - self.lr * self.weight_decay) * w
+        else:
+            g = g + self.weight_decay * w
+        self.momentum1 = self.beta1 * self.momentum1 + (1 - self.beta1) * g
+        self.momentum2 = self.beta2 * self.momentum2 + (1 - self.beta2) * (g * g)
+        return w, g
+
+
+@spec.optimizer
+class NAdam(_Moments):
+    """Adam with Nesterov momentum, which warms up from half of `beta1`."""
+
+    lr: float = 2e-3
+    momentum_decay: float = spec.limited(4e-3)
+
+    def momentum_at(self, step: Value) -> Value:
+        return self.beta1 * (1 - 0.5 * 0.96 ** (step * self.momentum_decay))
+
+    def momentum_product(self) -> Value:
+        """Of every step so far. It needs no state, so a table's idle rows cannot fall behind.
+
+        In the series of log(1 - fading**step / 2), each term has a geometric sum over the steps.
+        """
+        fading = 0.96**self.momentum_decay
+        faded = fading**spec.step
+        logarithm, first, last = spec.step * spec.log(self.beta1), fading, faded
+        for order in range(1, 17):
+            over_steps = spec.where(first == 1, spec.step, first * (1 - last) / (1 - first))
+            logarithm = logarithm - 0.5**order / order * over_steps
+            first, last = first * fading, last * faded
+        return spec.exp(logarithm)
+
+    def update(self, w: Value, g: Value) -> Value:
+        w, g = self.decay_and_average(w, g)
+        now, coming = self.momentum_at(spec.step), self.momentum_at(spec.step + 1)
+        product = self.momentum_product()
+        mean = (1 - now) / (1 - product) * g + coming / (1 - product * coming) * self.momentum1
+        variance = self.momentum2 / (1 - self.beta2**spec.step)
+        return w - self.lr * mean / (spec.sqrt(variance) + self.eps)
+
+
+@spec.optimizer
+class RAdam(_Moments):
+    """Adam whose rate is rectified for the variance's uncertainty. It begins as plain momentum."""
+
+    def update(self, w: Value, g: Value) -> Value:
+        w, g = self.decay_and_average(w, g)
+        kept = self.beta2**spec.step
+        longest = 2 / (1 - self.beta2) - 1
+        length = longest - 2 * spec.step * kept / (1 - kept)
+        ratio = (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
+        adapted = spec.sqrt(ratio * (1 - kept)) / (spec.sqrt(self.momentum2) + self.eps)
+        rate = self.lr / (1 - self.beta1**spec.step)
+        return w - rate * self.momentum1 * spec.where(length > 5, adapted, 1)
 
 
 BUILT_IN = spec.specs_in(globals())

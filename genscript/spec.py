@@ -10,7 +10,7 @@ A row operator is a function, whose tensors are `Rows`, `Columns` or `PerRow`. S
 from typing import Any, TypeVar
 
 from kernelgen.genscript.errors import SpecError
-from kernelgen.genscript.rules import expressions
+from kernelgen.genscript.rules import expressions, functions
 from kernelgen.genscript.rules.expressions import (
     COLUMN,
     STEP,
@@ -27,7 +27,6 @@ from kernelgen.genscript.rules.functions import (
     erf,
     expm1,
     log1p,
-    norm,
     round,
     rsqrt,
     sigmoid,
@@ -45,6 +44,7 @@ from kernelgen.genscript.rules.model import (
     with_distinct_names,
 )
 from kernelgen.genscript.rules.row_spec import Columns, Rows
+from kernelgen.genscript.rules.whole import over_rows
 
 __all__ = [
     "Clipped",
@@ -81,6 +81,7 @@ __all__ = [
     "sigmoid",
     "sign",
     "sqrt",
+    "state",
     "step",
     "stored_as",
     "straight_through",
@@ -116,6 +117,14 @@ def specs_in(namespace: dict[str, Any]) -> tuple[Optimizer, ...]:
     classes = (each for each in namespace.values() if isinstance(each, type))
     own = dict.fromkeys(each for each in classes if each.__module__ == namespace["__name__"])
     return with_distinct_names(parsed(each) for each in own if "__optimizer__" in vars(each))
+
+
+def state(*, start: float = 0, dtype: object = None, only_with: str | None = None) -> Any:
+    """A state's options, as in `squares: spec.PerElement = spec.state(start=0.1)`.
+
+    With `only_with`, it exists only if that field is True, or a number in place of None.
+    """
+    return StateOptions(dtype, start, only_with)
 
 
 def stored_as(dtype: object) -> Any:
@@ -164,24 +173,34 @@ def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
     return apply("where", condition, if_true, if_false)
 
 
-def sum(x: Value) -> Value:
-    """The sum over a row."""
-    return reduce_row("sum", lift(x))
+def sum(x: Value, *, whole: bool = False) -> Value:
+    """The sum over a row. With `whole`, an optimizer takes it over all of a dense tensor."""
+    total = reduce_row("sum", lift(x))
+    return over_rows(total) if whole else total
 
 
-def mean(x: Value) -> Value:
-    """The mean over a row."""
+def mean(x: Value, *, whole: bool = False) -> Value:
+    """The mean over a row, or with `whole` over a dense tensor."""
+    if whole:  # the elements are counted, since other ranks may hold some
+        ones = expressions.broadcast(lift(1.0), expressions.Rank.ELEMENT)
+        return sum(x, whole=True) / sum(ones, whole=True)
     return expressions.divide_by_shared(sum(x), width)
 
 
-def max(x: Value) -> Value:
+def norm(x: Value, *, whole: bool = False) -> Value:
+    """The L2 norm of a row, or with `whole` of a dense tensor."""
+    return sqrt(sum(x * x, whole=True)) if whole else functions.norm(x)
+
+
+def max(x: Value, *, whole: bool = False) -> Value:
     """The largest element of a row, or NaN if it has one. Ties share the gradient evenly."""
-    return reduce_row("max", lift(x))
+    found = reduce_row("max", lift(x))
+    return over_rows(found) if whole else found
 
 
-def min(x: Value) -> Value:
-    """The smallest element of a row."""
-    return -max(-lift(x))
+def min(x: Value, *, whole: bool = False) -> Value:
+    """The smallest element of a row, or with `whole` of a dense tensor."""
+    return -max(-lift(x), whole=whole)
 
 
 def detach(x: Operand) -> Value:

@@ -7,6 +7,7 @@ import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from numbers import Real
 from typing import Annotated, Any
 
 from kernelgen.genscript.dtypes import FLOATS, INT64, DType
@@ -16,7 +17,7 @@ from kernelgen.genscript.rules.expressions import Kind, Rank, Value
 # The keyword arguments of every fused optimizer, which a spec's fields would hide.
 RESERVED_NAMES = (
     *("bags", "in_backward", "stochastic_rounding", "seed", "state_dtypes", "per_table"),
-    *("max_batches", "params", "tables"),
+    *("max_batches", "params", "tables", "initial_states"),
 )
 _METHODS = ("update", "gradient", "read_scale", "sweep", "sweep_due")
 
@@ -29,7 +30,11 @@ PerTable = Annotated[Value, Rank.UNIFORM]
 
 @dataclass(frozen=True)
 class StateOptions:
-    dtype: object  # parsed with the class, so that a mistake has its file and line
+    """They are parsed with the class, so that a mistake has its file and line."""
+
+    dtype: object = None
+    start: object = 0
+    only_with: str | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,14 @@ class State:
     name: str
     rank: Rank
     declared_dtype: DType | None = None
+    start: float = field(default=0, compare=False)  # the host fills it in, so no kernel has it
+    only_with: str | None = field(default=None, compare=False)  # a bool or an optional number
+
+    def starting_at(self, start: object) -> "State":
+        if not isinstance(start, Real) or (self.kind is Kind.INT and float(start) % 1 != 0):
+            number = "an integer" if self.kind is Kind.INT else "a number"
+            raise SpecError(f"state {self.name!r} must start from {number}, got {start!r}")
+        return replace(self, start=int(float(start)) if self.kind is Kind.INT else float(start))
 
     def dtype(self, weights: DType) -> DType:
         """The one answer that allocation, argument checks and every kernel read."""
@@ -111,6 +124,8 @@ class Optimizer:
     switches: tuple[Switch, ...]
     states: tuple[State, ...]
     rule: type
+    # With those that these switches and settings do without.
+    declared_states: tuple[State, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def snake_name(self) -> str:
@@ -121,24 +136,34 @@ class Optimizer:
         return [setting for setting in self.settings if not setting.is_state]
 
     def configured(
-        self, fields: Mapping[str, object], state_dtypes: Mapping[str, object]
+        self,
+        fields: Mapping[str, object],
+        state_dtypes: Mapping[str, object],
+        initial_states: Mapping[str, object] | None = None,
     ) -> "Optimizer":
-        """This optimizer with some fields set and some states' types overridden."""
-        states = {state.name: state for state in self.states}
-        for name, dtype in state_dtypes.items():
+        """This optimizer with some fields set, and some states' types and starts overridden."""
+        states = {state.name: state for state in self.declared_states}
+        for name in (*state_dtypes, *(initial_states or ())):
             if any(each.is_state and each.name == name for each in self.settings):
-                raise SpecError(f"state {name!r} of {self.name} is per table, so always fp64")
+                raise SpecError(
+                    f"state {name!r} of {self.name} is per table, so always fp64, and starts at 0"
+                )
             if name not in states:
                 raise SpecError(f"{self.name} has no state {name!r}; it has {list(states)}")
-            if states[name].kind is Kind.INT or DType.parse(dtype) not in FLOATS:
-                raise SpecError(f"state {name!r} of {self.name} cannot be stored as {dtype}")
+        for name, start in (initial_states or {}).items():
+            states[name] = states[name].starting_at(start)
+        for name, dtype in state_dtypes.items():
+            if states[name].kind is Kind.INT or _among(dtype, FLOATS) is None:
+                types = "int64" if states[name].kind is Kind.INT else "fp32, fp16 or bf16"
+                raise SpecError(
+                    f"state {name!r} of {self.name} cannot be stored as {dtype}; it is {types}"
+                )
             states[name] = replace(states[name], declared_dtype=DType.parse(dtype))
-        return replace(
-            self,
-            settings=tuple(s.set_to(fields.get(s.name, s.default)) for s in self.settings),
-            switches=tuple(s.set_to(fields.get(s.name, s.value)) for s in self.switches),
-            states=tuple(states.values()),
-        )
+        settings = tuple(s.set_to(fields.get(s.name, s.default)) for s in self.settings)
+        switches = tuple(s.set_to(fields.get(s.name, s.value)) for s in self.switches)
+        is_on = {s.name: s.is_on for s in settings} | {s.name: bool(s.value) for s in switches}
+        used = tuple(s for s in states.values() if s.only_with is None or is_on[s.only_with])
+        return Optimizer(self.name, settings, switches, used, self.rule, tuple(states.values()))
 
 
 def identifier(name: str) -> str:
@@ -175,15 +200,17 @@ def parse_optimizer(rule: type) -> Optimizer:
                 raise SpecError(f"{name} must be a plain method")
             if name not in hints and _declares_a_field(member):
                 raise SpecError(f"{name!r} needs an annotation: `{name}: type`, not only `=`")
+        states = tuple(each for each in fields if isinstance(each, State))
+        for name in (state.only_with for state in states if state.only_with is not None):
+            if hints.get(name) not in (bool, float | None, int | None):
+                raise SpecError(
+                    f"only_with={name!r} must name a bool, or a number that may be None"
+                )
     except (SpecError, NameError) as error:
         raise SpecError(f"in {rule.__name__}: {error}") from None
-    return Optimizer(
-        rule.__name__,
-        tuple(each for each in fields if isinstance(each, Setting)),
-        tuple(each for each in fields if isinstance(each, Switch)),
-        tuple(each for each in fields if isinstance(each, State)),
-        rule,
-    )
+    settings = tuple(each for each in fields if isinstance(each, Setting))
+    switches = tuple(each for each in fields if isinstance(each, Switch))
+    return Optimizer(rule.__name__, settings, switches, states, rule, states).configured({}, {})
 
 
 def _declares_a_field(member: object) -> bool:
@@ -225,8 +252,23 @@ def _parse_state(name: str, rank: Rank, default: object) -> State:
     if default is None:
         return State(name, rank)
     if not isinstance(default, StateOptions):
-        raise SpecError(f"state {name!r} starts at zero; its only default is spec.stored_as(...)")
-    dtype = DType.parse(default.dtype)
-    if dtype not in (*FLOATS, INT64) or (dtype is INT64 and rank is not Rank.ROW):
-        raise SpecError(f"state {name!r} can be fp32, fp16 or bf16, or int64 if it is per row")
-    return State(name, rank, dtype)
+        raise SpecError(
+            f"state {name!r} starts at zero, unless its default is spec.state(start=...)"
+        )
+    dtype = None
+    if default.dtype is not None:
+        dtype = _among(default.dtype, (*FLOATS, INT64) if rank is Rank.ROW else FLOATS)
+        if dtype is None:
+            raise SpecError(
+                f"state {name!r} can be fp32, fp16 or bf16, or int64 if it is per row; "
+                f"got {default.dtype!r}"
+            )
+    return State(name, rank, dtype, only_with=default.only_with).starting_at(default.start)
+
+
+def _among(text: object, allowed: Iterable[DType]) -> DType | None:
+    """The advice of `DType.parse` would name types that a state refuses."""
+    try:
+        return dtype if (dtype := DType.parse(text)) in allowed else None
+    except SpecError:
+        return None

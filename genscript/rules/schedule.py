@@ -18,6 +18,7 @@ from kernelgen.genscript.rules.stages import (
 )
 from kernelgen.genscript.rules.trace import ROLES, Trace, trace
 from kernelgen.genscript.rules.watching import mistake_in
+from kernelgen.genscript.rules.whole import is_whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,10 @@ class Method:
     result: Value
     assigned: dict[State, Value]
     largest: dict[Setting, Value]
+
+    @property
+    def roots(self) -> list[Value]:
+        return _roots(self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +95,7 @@ def compile_program(optimizer: Optimizer, kernel: str = "update") -> Program:
     vocabularies = [each.vocabulary for each in traces.values()]
     given = {value for each in vocabularies for value in each.variables}
     needed = [*exported, *(value for each in traces.values() for value in each.assigned.values())]
+    needed += filter(is_whole, values)
     names = name_values(values, worth_naming(values, needed, given), vocabularies)
     methods = {name: _schedule(each, names) for name, each in traces.items()}
     if "gradient" in methods and len(methods["gradient"].stages) > 1:

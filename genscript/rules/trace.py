@@ -1,6 +1,8 @@
 """Calls an optimizer's methods on traced values."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -50,6 +52,7 @@ class Trace:
 def trace(optimizer: Optimizer, method: str) -> Trace:
     role = ROLES[method]
     states = {state.name: state for state in optimizer.states}
+    unused = {each.name: each for each in optimizer.declared_states if each.name not in states}
     table_states = {each.name: each for each in optimizer.settings if each.is_state}
     fields: dict[str, Any] = {switch.name: switch.value for switch in optimizer.switches}
     for setting in optimizer.settings:
@@ -66,9 +69,11 @@ def trace(optimizer: Optimizer, method: str) -> Trace:
         def __getattr__(self, name: str) -> Any:
             if name in states:
                 raise SpecError(f"{method} cannot use the state {name!r}")
+            if name in unused:
+                raise SpecError(_undeclared(name, unused))
             if hasattr(optimizer.rule, name):  # a property failed: show how
                 return object.__getattribute__(self, name)
-            raise SpecError(_undeclared(name))
+            raise SpecError(_undeclared(name, unused))
 
         def __setattr__(self, name: str, value: object) -> None:
             if name in table_states:
@@ -78,12 +83,14 @@ def trace(optimizer: Optimizer, method: str) -> Trace:
                 return
             if name not in states:
                 fixed = f"{name!r} is a hyper-parameter; only states can be assigned"
-                raise SpecError(fixed if name in fields else _undeclared(name))
+                raise SpecError(fixed if name in fields else _undeclared(name, unused))
             if not role.assigns:
                 raise SpecError(f"{method} cannot assign a state")
             fields[name] = assigned[states[name]] = _fit(lift(value), states[name])
             vocabulary.variables.setdefault(fields[name], name)
 
+    for name in unused:  # or reading one would find its declaration on the class
+        setattr(Symbolic, name, property(partial(Symbolic.__getattr__, name=name)))
     instance = object.__new__(Symbolic)
     object.__setattr__(instance, "__dict__", fields)
 
@@ -98,7 +105,9 @@ def trace(optimizer: Optimizer, method: str) -> Trace:
     return Trace(result, assigned, largest, vocabulary)
 
 
-def _undeclared(name: str) -> str:
+def _undeclared(name: str, unused: Mapping[str, State]) -> str:
+    if name in unused:
+        return f"the state {name!r} exists only with {unused[name].only_with}; test that first"
     return (
         f"{name!r} is not declared. Add `{name}: spec.PerRow` or `spec.PerElement` to the class "
         f"for a state, or `{name}: float` for a number"

@@ -4,6 +4,7 @@ A rule's `sweep` changes a whole table in place before step `t`, and its `read_s
 factor by which that step's lookup reads each row.
 """
 
+import math
 from functools import partial
 
 import torch
@@ -167,6 +168,49 @@ def adam(w, g, s, t, lr=0.01, eps=1e-8, beta1=0.9, beta2=0.999, weight_decay=0.0
     return w - lr * trust * u
 
 
+def lion(w, g, s, t, lr=1e-4, beta1=0.9, beta2=0.99, weight_decay=0.0):
+    direction = g.lerp(s["momentum1"], beta1).sign()
+    s["momentum1"] = g.lerp(s["momentum1"], beta2)
+    return w * (1 - lr * weight_decay) - lr * direction
+
+
+def centered_rmsprop(w, g, s, t, lr, alpha, eps, weight_decay, momentum, centered):
+    assert centered
+    h = g + weight_decay * w
+    s["momentum2"], s["average"] = (h**2).lerp(s["momentum2"], alpha), h.lerp(s["average"], alpha)
+    spread = (s["momentum2"] - s["average"] ** 2).sqrt()
+    s["momentum1"] = momentum * s["momentum1"] + h / (spread + eps)
+    return w - lr * s["momentum1"]
+
+
+def two_moments(h, s, t, beta1, beta2):
+    """The first, and the root of the corrected second."""
+    s["momentum1"], s["momentum2"] = (
+        h.lerp(s["momentum1"], beta1),
+        (h**2).lerp(s["momentum2"], beta2),
+    )
+    return s["momentum1"], (s["momentum2"] / (1 - beta2**t)).sqrt()
+
+
+def nadam(w, g, s, t, lr, beta1, weight_decay, momentum_decay, beta2=0.999, eps=1e-8):
+    h = g + weight_decay * w
+    mean, size = two_moments(h, s, t, beta1, beta2)
+    mu = [beta1 * (1 - 0.96 ** (step * momentum_decay) / 2) for step in range(1, t + 2)]
+    ahead = mu[-1] * mean / (1 - math.prod(mu)) + (1 - mu[-2]) * h / (1 - math.prod(mu[:-1]))
+    return w - lr * ahead / (size + eps)
+
+
+def radam(w, g, s, t, lr, beta1, beta2, weight_decay, decoupled_weight_decay, eps=1e-8):
+    assert decoupled_weight_decay
+    mean, size = two_moments(g, s, t, beta1, beta2)
+    limit = 2 / (1 - beta2) - 1
+    rho, step = limit - 2 * t * beta2**t / (1 - beta2**t), lr * mean / (1 - beta1**t)
+    if rho > 5:
+        rectifier = math.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+        step = step * rectifier / (size + eps / math.sqrt(1 - beta2**t))
+    return w * (1 - lr * weight_decay) - step
+
+
 RULES = {
     "SGD": sgd,
     "MomentumSGD": momentum_sgd,
@@ -185,4 +229,8 @@ RULES = {
     "PartialRowwiseAdam": partial(adam, form={"partial"}),
     "LAMB": partial(adam, form={"lamb"}),
     "PartialRowwiseLAMB": partial(adam, form={"partial", "lamb"}),
+    "Lion": lion,
+    "RMSprop": centered_rmsprop,
+    "NAdam": nadam,
+    "RAdam": radam,
 }

@@ -36,6 +36,10 @@ OPTIONS = {
     "PartialRowwiseAdam": ADAM,
     "LAMB": ADAM,
     "PartialRowwiseLAMB": ADAM,
+    "Lion": ADAM,
+    "RMSprop": {"alpha": 0.8, "eps": 0.1, "weight_decay": 0.1, "momentum": 0.5, "centered": True},
+    "NAdam": {**ADAM, "momentum_decay": 0.5},
+    "RAdam": {**ADAM, "beta2": 0.9, "decoupled_weight_decay": True},
 }
 
 
