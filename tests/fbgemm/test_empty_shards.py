@@ -61,3 +61,16 @@ def test_quantized_tables_take_weights_of_no_rows():
     torch.testing.assert_close(module.split_embedding_weights(), weights)
     with pytest.raises(IndexError, match="table 0 has 0 rows"):
         module.embedding_inplace_update([0], [[0]], [torch.zeros(1, 8)])
+
+
+@pytest.mark.parametrize("rows", ROWS)
+def test_tables_without_an_optimizer_have_no_spare_rows(hardware, rows):
+    shapes = [(count, 4) for count in rows]
+    module, resumed = (split(hardware, shapes=shapes, optimizer="NONE") for _ in range(2))
+    module(*batch(rows, hardware)).sum().backward()
+    gradient = module.weights_dev.grad.to_dense()
+    assert gradient.sum(1).tolist() == ([0, 4, 0] if any(rows) else [0])
+    torch.optim.SGD(module.parameters(), lr=1).step()
+    assert module.state_dict()["weights_dev"].shape == (sum(rows), 4)
+    resumed.load_state_dict(module.state_dict())
+    assert torch.equal(resumed.weights_dev, module.weights_dev)

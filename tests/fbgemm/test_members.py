@@ -2,13 +2,15 @@
 
 import logging
 import re
+import warnings
+from itertools import product
 
 import pytest
 import torch
 
 from kernelgen import fbgemm
 from tests.fbgemm.peer import assert_close, placed, real, twins
-from tests.fbgemm.small_modules import split
+from tests.fbgemm.small_modules import assert_same, split, train
 
 CPU = torch.device("cpu")
 TRAINING = "SplitTableBatchedEmbeddingBagsCodegen"
@@ -79,3 +81,36 @@ def test_an_average_by_hand_is_fbgemms(method, step_mode):
             getattr(kind, method)(module, mode | {"step_mode": step_mode})
         assert_close(ours.split_embedding_weights(), theirs.split_embedding_weights())
         assert_close(ours.split_optimizer_states(), theirs.split_optimizer_states())
+
+
+def test_an_assignment_takes_effect_or_is_refused():
+    options = {"embedding_specs": placed(real, [(9, 4)], CPU)}
+    modules = twins(TRAINING, options | {"optimizer": real.OptimType.EXACT_ADAGRAD})
+    for module in modules:
+        module.split_embedding_weights()[0].fill_(1)
+        module.optimizer_args = module.optimizer_args._replace(eps=3.0)
+        module(torch.tensor([1]), torch.tensor([0, 1])).sum().backward()
+    assert_close(*(each.split_embedding_weights() for each in modules))
+    ours = modules[0]
+    ours.iter, ours.output_dtype = torch.tensor([7]), ours.output_dtype
+    assert ours.fused.step_count == 7
+    with pytest.raises(NotImplementedError, match="stochastic_rounding"):
+        ours.optimizer_args = ours.optimizer_args._replace(eps=1.0, stochastic_rounding=False)
+    assert ours.optimizer_args.eps == 3
+    dense = fbgemm.DenseTableBatchedEmbeddingBagsCodegen([(9, 4)], use_cpu=True)
+    for module, name in product((ours, dense), ("pooling_mode", "output_dtype")):
+        with pytest.raises(AttributeError, match=f"{name} cannot be changed"):
+            setattr(module, name, 1)
+    assert ours.half().weights_precision is dense.half().weights_precision is fbgemm.SparseType.FP16
+
+
+@pytest.mark.parametrize("optimizer", ["EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD"])
+@pytest.mark.parametrize("mode", ["NONE", "L2"])
+def test_a_later_weight_decay_acts_as_it_would_have_from_the_start(optimizer, mode):
+    options = {"optimizer": optimizer, "weight_decay_mode": mode}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        later, first = split(**options), split(**options, weight_decay=0.5)
+    later.update_hyper_parameters({"weight_decay": 0.5})
+    train([later, first])
+    assert_same(later, first)

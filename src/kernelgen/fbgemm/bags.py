@@ -63,7 +63,8 @@ class FlatStore(TableStore):
     def as_parameters(self, gradients: Iterator[Tensor]) -> list[Tensor]:
         """Dense gradients are laid out as the tables are, so they need no copy."""
         if (first := next(gradients)).is_sparse:
-            return [torch.cat([first, *gradients])]
+            # Where no table has rows, the parameter still has one.
+            return [torch.cat([first, *gradients]).sparse_resize_(self.parameters()[0].shape, 1, 1)]
         return [first.as_strided(self.storage.flats[0].shape, (1,))]
 
     def has_changed(self) -> bool:

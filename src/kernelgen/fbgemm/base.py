@@ -9,9 +9,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kernelgen.fbgemm.enums import BoundsCheckMode, SparseType
+from kernelgen.fbgemm.fixed import FixedOptions
 from kernelgen.fbgemm.flat_buffers import STATE_ORDER, Flat
 from kernelgen.torch_compat.modules import submodules_of
 
@@ -66,7 +67,7 @@ class Logged:
         logging.getLogger(__package__).info("[TBE=%s] %s", self.uuid, msg)
 
 
-class BoundsChecked(nn.Module):
+class BoundsChecked(FixedOptions):
     """An adapter over `self.bags`, which skips bad ids or raises as a `BoundsCheckMode` says."""
 
     bags: Any

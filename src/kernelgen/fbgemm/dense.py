@@ -9,11 +9,12 @@ from kernelgen.fbgemm.bags import FlatBags
 from kernelgen.fbgemm.base import Logged, device_from, float_type, unsupported
 from kernelgen.fbgemm.batches import with_feature_mask
 from kernelgen.fbgemm.enums import PoolingMode, SparseType
+from kernelgen.fbgemm.fixed import FixedOptions
 from kernelgen.fbgemm.state_dict import feature_layout
 from kernelgen.tables.table import Table
 
 
-class DenseTableBatchedEmbeddingBagsCodegen(FlatBags, Logged):
+class DenseTableBatchedEmbeddingBagsCodegen(FlatBags, FixedOptions, Logged):
     """Tables whose flat `weights` parameter gets an ordinary dense gradient."""
 
     use_mtia = False
@@ -43,7 +44,6 @@ class DenseTableBatchedEmbeddingBagsCodegen(FlatBags, Logged):
         starts = [0, *accumulate(rows * dim for rows, dim in embedding_specs)]
         self.embedding_specs, self.weights_physical_offsets = embedding_specs, starts
         self.pooling_mode, self.use_cpu = PoolingMode(pooling_mode), use_cpu
-        self.weights_precision = SparseType(weights_precision)
         self.output_dtype = SparseType(output_dtype).as_int()
         dims = [tables[index].dim for index in features]
         self.total_D, self.max_D = sum(dims), max(dims)
@@ -55,6 +55,10 @@ class DenseTableBatchedEmbeddingBagsCodegen(FlatBags, Logged):
     @property
     def current_device(self) -> torch.device:
         return self.device
+
+    @property
+    def weights_precision(self) -> SparseType:
+        return SparseType.from_dtype(self.weights.dtype)
 
     @property
     def total_hash_size_bits(self) -> int:

@@ -63,7 +63,7 @@ def entries(views: Views, skipped_ids: Tensor, step: Tensor | None) -> dict[str,
     saved |= {key: values.clone() for key, values in views.progress().items()}
     saved = {key: with_own_storage(values) for key, values in saved.items()}
     if isinstance(views.bags, FlatBags):
-        saved["weights_dev"] = views.bags.weights.detach()
+        saved["weights_dev"] = views.bags.weights.detach()[: sum(spec[0] for spec in views.specs)]
     return saved
 
 

@@ -1,7 +1,7 @@
 """FBGEMM's training module, as an `EmbeddingBags` whose fused optimizer updates in backward."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -150,7 +150,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule, Logged
         self.feature_table_map = list(features)
         self.optimizer = optimizer if isinstance(optimizer, type) else EmbOptimType(optimizer)
         self.pooling_mode, self.prefetch_pipeline = PoolingMode(pooling_mode), prefetch_pipeline
-        self.weights_precision = SparseType(weights_precision)
         self.output_dtype = SparseType(output_dtype).as_int()
         self.stochastic_rounding = stochastic_rounding
         self._max_gradient = max_gradient if gradient_clipping else None
@@ -171,7 +170,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule, Logged
         device = device_from(device, ComputeDevice.CPU in computers)
         cache = cache_precision, cache_load_factor, cache_sets
         tables = self._tables(
-            embedding_specs, table_names, device, self.weights_precision, *cache, enforce_hbm
+            embedding_specs, table_names, device, SparseType(weights_precision), *cache, enforce_hbm
         )
         has_optimizer = self.optimizer != EmbOptimType.NONE
         if not has_optimizer:
@@ -180,7 +179,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule, Logged
                 raise ValueError(
                     "OptimType.NONE needs DEVICE tables that are not NFP8, and no further keywords"
                 )
-        self.bags = (PackedBags if has_optimizer else FlatBags)(
+        empty = [index for index, spec in enumerate(embedding_specs) if not spec[0]]
+        self.bags = (PackedBags if has_optimizer else partial(FlatBags, empty=empty))(
             tables,
             self.pooling_mode.name.lower(),
             device,
@@ -338,9 +338,18 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule, Logged
 
     @property
     def optimizer_args(self) -> options.OptimizerArgs:
-        """A copy. `update_hyper_parameters` changes them."""
         found = options.OptimizerArgs() if self.fused is None else settings_of(self.fused)
         return found._replace(total_hash_size=self.total_hash_size)
+
+    @optimizer_args.setter
+    def optimizer_args(self, new: options.OptimizerArgs) -> None:
+        pairs = self.optimizer_args._asdict().items()
+        changed = {name: getattr(new, name) for name, old in pairs if getattr(new, name) != old}
+        self.update_hyper_parameters(changed)
+
+    @property
+    def weights_precision(self) -> SparseType:
+        return SparseType.from_dtype(next(self.bags.parameters()).dtype)
 
     @property
     def weight_decay_mode(self) -> WeightDecayMode:
@@ -404,6 +413,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule, Logged
         clock: Tensor = self._require_optimizer().updater.state.clock
         return clock[:1]
 
+    @iter.setter
+    def iter(self, step: Tensor) -> None:
+        self.set_optimizer_step(int(step))
+
     @property
     def iter_cpu(self) -> Tensor:
         return self.iter.cpu()
@@ -423,12 +436,16 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule, Logged
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
         """FBGEMM's keys are accepted, as there, by an optimizer that has no use for them."""
         optimizer = self._require_optimizer()
-        for name, value in params_dict.items():
-            groups = [group for group in optimizer.param_groups if group.get(name) is not None]
-            if not groups and (isinstance(self.optimizer, type) or name not in _HYPER_PARAMETERS):
+        numbers = {each.name for each in optimizer.rule.hyper_parameters}
+        passed_over = () if isinstance(self.optimizer, type) else _HYPER_PARAMETERS
+        for name in params_dict:
+            is_set = name in numbers and optimizer.param_groups[0].get(name) is not None
+            if not is_set and name not in passed_over:
                 raise NotImplementedError(f"{optimizer.rule.name} has no hyper-parameter {name!r}")
-            for group in groups:
-                group[name] = value
+        for group in optimizer.param_groups:
+            group.update({k: v for k, v in params_dict.items() if group.get(k) is not None})
+        if self._max_gradient is not None:
+            self._max_gradient = params_dict.get("max_gradient", self._max_gradient)
 
     def reset_embedding_weight_momentum(
         self,
