@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nested._internal.nested_tensor import NestedTensor
 
+from kernelgen.torch_compat.autograd import applier
 from kernelgen.torch_compat.tracing import is_tracing
 
 
@@ -37,12 +38,9 @@ def jagged_like(model: Any, values: Tensor) -> Tensor:
 
 def _around(values: Tensor, offsets: Tensor, known_lengths: dict[str, Tensor]) -> Tensor:
     """Not as a view of the values, which takes torch two to four times as long to make."""
-    nested: Tensor
     if values.requires_grad:
-        nested = _Nest.apply(values, offsets, known_lengths)  # type: ignore[no-untyped-call]
-    else:
-        nested = NestedTensor(values, offsets, _metadata_cache=known_lengths)  # type: ignore[no-untyped-call]
-    return nested
+        return _nest(values, offsets, known_lengths)
+    return NestedTensor(values, offsets, _metadata_cache=known_lengths)  # type: ignore[no-untyped-call]
 
 
 class _Nest(torch.autograd.Function):
@@ -53,3 +51,6 @@ class _Nest(torch.autograd.Function):
     @staticmethod
     def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         return gradient.values(), None, None
+
+
+_nest = applier(_Nest)
