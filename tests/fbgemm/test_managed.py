@@ -110,3 +110,17 @@ def test_fp8_tables_train_alike_wherever_they_are(hardware, location):
         each.reset_embedding_weight_momentum(*map(torch.tensor, ([3], [0, 1], [1], [0])))
     ours, theirs = (each.split_embedding_weights()[1].float() for each in (module, twin))
     assert torch.equal(ours, theirs) and not ours[3].any() and ours[4:].mean() < first[4:].mean()
+
+
+def test_flat_buffers_are_views_of_all_the_tables(hardware):
+    shapes, options = [(9, 3), (30, 12)], {"optimizer": OptimType.PARTIAL_ROWWISE_ADAM}
+    modules = [split(hardware, each, shapes, **options) for each in (MANAGED, ["DEVICE"] * 2)]
+    for dtype in (torch.float32, torch.float16):
+        train([each.to(dtype) for each in modules])
+        for module, where in zip(modules, ("uvm", "dev"), strict=True):
+            for name in (f"weights_{where}", f"momentum1_{where}", "momentum2_dev"):
+                getattr(module, name)[5:].mul_(2)
+        train(modules)
+        assert_same(*modules)
+    saved = modules[0].state_dict()["weights_uvm"]
+    assert saved.data_ptr() == modules[0].bags.weights[0].data_ptr()  # so it takes no memory

@@ -1,21 +1,26 @@
 """Rows in plain tensors on the host, which a `HostTable` lends out as its weights and states."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from kernelgen.runtime.memory import zeros_in_own_pages
 from kernelgen.stores.base import Store
-from kernelgen.stores.records import HISTORY, Columns, RecordLayout
+from kernelgen.stores.records import HISTORY, Columns, Field, RecordLayout
 from kernelgen.stores.tensors import put_rows
+
+Zeros = Callable[[Field], Tensor]
 
 
 class DenseStore(Store):
-    """An id is a row number, and every row exists, so none has a history."""
+    """An id is a row number, and every row exists, so none has a history.
 
-    def __init__(self, rows: int, layout: RecordLayout) -> None:
-        self.rows = rows
+    `zeros` makes a column, if that is not to have pages of its own.
+    """
+
+    def __init__(self, rows: int, layout: RecordLayout, zeros: Zeros | None = None) -> None:
+        self.rows, self._shared_zeros = rows, zeros
         self.columns: Columns = {}
         self.set_layout(layout)
 
@@ -25,7 +30,7 @@ class DenseStore(Store):
             if name in old and old[name].dtype == dtype:
                 columns[name] = old[name]
             else:
-                new = columns[name] = self._zeros(shape, dtype)
+                new = columns[name] = self._zeros(Field(name, dtype, shape))
                 if name in old:
                     new.copy_(old[name])
         self.columns, self.layout = columns, layout
@@ -55,9 +60,11 @@ class DenseStore(Store):
     def _stored_views(self, records: Tensor) -> list[tuple[str, Tensor]]:
         return [each for each in self.layout.split(records).items() if each[0] != HISTORY]
 
-    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def _zeros(self, field: Field) -> Tensor:
         try:
-            return zeros_in_own_pages((self.rows, *shape), dtype)
+            if self._shared_zeros is not None:
+                return self._shared_zeros(field)
+            return zeros_in_own_pages((self.rows, *field.shape), field.dtype)
         except MemoryError as error:
             raise MemoryError(
                 f"{error} of a HostTable's {self.rows:,} rows. A VirtualTable holds only the rows "

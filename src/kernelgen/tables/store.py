@@ -41,6 +41,11 @@ class TableStore:
     def device(self) -> torch.device:
         return self.storage.layout.device
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether the tables lie back to back, with no gaps."""
+        return self._table_alignment == 1
+
     def parameters(self) -> list[nn.Parameter]:
         return list(parameters_of(self.holder).values())
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from kernelgen.runtime.devices import is_capturing
 from kernelgen.runtime.interrupts import uninterrupted
+from kernelgen.stores.pages import SharedPages
 from kernelgen.stores.records import WEIGHTS, state_column
 from kernelgen.tables.forward import ForwardPass, Reader
 from kernelgen.tables.optimizer_state import OptimizerState
@@ -46,7 +47,11 @@ class RowCache:
         tables = dict(enumerate(store.tables))
         with torch.inference_mode(False):
             host = {at: each for at, each in tables.items() if isinstance(each, HostTable)}
-            self.host = {at: HostRows(each, self.turns) for at, each in host.items()}
+            zeros = SharedPages([(each.rows, each.dim) for each in host.values()]).zeros
+            self.host = {
+                at: HostRows(each, self.turns, partial(zeros, number) if store.is_packed else None)
+                for number, (at, each) in enumerate(host.items())
+            }
             virtual = {at: each for at, each in tables.items() if isinstance(each, VirtualTable)}
             opened = open_tables(list(virtual.values()), self.turns)
             self.virtual = dict(zip(virtual, opened, strict=True))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from kernelgen.runtime.devices import is_capturing, synchronize
-from kernelgen.stores.dense import DenseStore
+from kernelgen.stores.dense import DenseStore, Zeros
 from kernelgen.stores.records import WEIGHTS, Columns, Field, RecordLayout
 from kernelgen.tables.table import HostTable
 from kernelgen.virtual.rows.cached import CachedRows
@@ -16,9 +16,9 @@ from kernelgen.virtual.turns import Turns, exclusive
 class HostRows(CachedRows):
     table: HostTable
 
-    def __init__(self, table: HostTable, turns: Turns) -> None:
+    def __init__(self, table: HostTable, turns: Turns, zeros: Zeros | None) -> None:
         layout = RecordLayout(Field(WEIGHTS, table.dtype, (table.dim,)))
-        self.store = DenseStore(table.rows, layout)
+        self.store = DenseStore(table.rows, layout, zeros)
         super().__init__(table, self.store, turns)
         member, rows = self.cache.member, table.cache_rows
         member.behind, member.limit = (
