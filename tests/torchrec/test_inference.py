@@ -1,4 +1,4 @@
-"""The quantized sharders, beside TorchRec's own with the real FBGEMM. One process has all shards."""
+"""The quantized sharders, beside TorchRec's own with the real FBGEMM, in one process."""
 
 import copy
 import pickle

@@ -1,4 +1,4 @@
-"""The short causal convolution before the rule: over whole sequences, and over a pool of windows."""
+"""The short causal convolution before the rule, over whole sequences or a pool of windows."""
 
 from collections.abc import Callable, Container
 from typing import Any

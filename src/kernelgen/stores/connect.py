@@ -19,7 +19,11 @@ def connect(table: VirtualTable) -> DurableStore | None:
         path, may_use_spare = Path(table.path), table.commit is not None
         if table.read_only:
             return RocksReader(path, may_use_spare)
-        # RocksDB keeps two write buffers, and they must not dwarf the cache.
-        budget = (table.cache_rows or 0) * table.tier.row_bytes or 16 * DEFAULT_CACHE_BYTES
-        return RocksWriter(path, may_use_spare, min(max(budget // 32, 16 << 20), 256 << 20))
+        return RocksWriter(path, may_use_spare, write_buffer_bytes(table))
     return None
+
+
+def write_buffer_bytes(table: VirtualTable) -> int:
+    """RocksDB keeps two write buffers, and they must not dwarf the cache."""
+    budget = (table.cache_rows or 0) * table.tier.row_bytes or 16 * DEFAULT_CACHE_BYTES
+    return min(max(budget // 32, 16 << 20), 256 << 20)

@@ -7,6 +7,7 @@ if find_spec("torchrec") is None:
 
 from kernelgen.torchrec.defaults import get_default_sharders, get_inference_sharders
 from kernelgen.torchrec.lookups import local_modules
+from kernelgen.torchrec.planner import EmbeddingEnumerator, EmbeddingShardingPlanner
 from kernelgen.torchrec.quantized_sharders import (
     QuantEmbeddingBagCollectionSharder,
     QuantEmbeddingCollectionSharder,
@@ -20,6 +21,8 @@ from kernelgen.torchrec.sharders import (
 __all__ = [
     "EmbeddingBagCollectionSharder",
     "EmbeddingCollectionSharder",
+    "EmbeddingEnumerator",
+    "EmbeddingShardingPlanner",
     "QuantEmbeddingBagCollectionSharder",
     "QuantEmbeddingCollectionSharder",
     "UnsupportedTorchRec",

@@ -18,12 +18,12 @@ class _Wrapping:
 
     def __init__(self, inner: Any, **options: Any) -> None:
         super().__init__(inner, **options)  # type: ignore[call-arg]
-        self._inner = inner
+        self.inner = inner
 
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
         """TorchRec would offer the planner kernels that we lack, or that need a GPU."""
         offered = super().compute_kernels(sharding_type, compute_device_type)  # type: ignore[misc]
-        available = self._inner.compute_kernels(sharding_type, compute_device_type)
+        available = self.inner.compute_kernels(sharding_type, compute_device_type)
         return [kernel for kernel in offered if kernel in available]
 
 

@@ -32,8 +32,9 @@ def read_plan(
     marked, virtual = dict(plan), {}
     for config in configs:
         name, kernel = config.name, plan[config.name].compute_kernel
-        if config.use_virtual_table or name in options or kernel in VIRTUAL_KERNELS:
-            table = _virtual_table(config, plan[name], env, options.get(name, {}), saves_rows)
+        if is_virtual(config, kernel, options):
+            table = virtual_table(config, kernel, options.get(name, {}), saves_rows)
+            _check_sharding(table, config, plan[name], env)
             ids = config.num_embeddings
             virtual[name] = Shard(table, 0, ids, ids, config.total_num_buckets or 1)
             marked[name] = replace(plan[name], compute_kernel=Kernel.CUSTOMIZED_KERNEL.value)
@@ -43,36 +44,25 @@ def read_plan(
     return marked, virtual
 
 
-def _virtual_table(
-    config: Any, sharding: Any, env: Any, options: Mapping[str, Any], saves_rows: bool
+def is_virtual(config: Any, kernel: str, options: Mapping[str, Any]) -> bool:
+    return config.use_virtual_table or config.name in options or kernel in VIRTUAL_KERNELS
+
+
+def virtual_table(
+    config: Any, kernel: str, options: Mapping[str, Any], saves_rows: bool
 ) -> VirtualTable:
     subject = f"virtual table {config.name!r}"
     if not isinstance(options, Mapping):
         raise TypeError(
             f"virtual_tables must give {subject} a dict of options, got {type(options).__name__}"
         )
-    if sharding.sharding_type not in ("table_wise", "row_wise") or isinstance(env, ShardingEnv2D):
-        raise NotImplementedError(f"{subject} must be table-wise or row-wise, with no replicas")
     if not isinstance(config.virtual_table_eviction_policy, NoEvictionPolicy | None):
         raise NotImplementedError(
             f"{subject} takes an `eviction` in virtual_tables, not a virtual_table_eviction_policy"
         )
-    if sharding.key_value_params is not None or config.enable_embedding_update:
-        raise NotImplementedError(f"{subject} takes no key_value_params or enable_embedding_update")
-    if len(sharding.ranks) > 1:
-        buckets = config.total_num_buckets
-        if not buckets or buckets % len(sharding.ranks) or config.num_embeddings % buckets:
-            raise ValueError(
-                f"{subject} needs a total_num_buckets that divides num_embeddings and is a "
-                f"multiple of its {len(sharding.ranks)} ranks, got {buckets}"
-            )
-        if len({shard.shard_sizes[0] for shard in sharding.sharding_spec.shards}) > 1:
-            raise NotImplementedError(f"{subject} needs shards of equal size")
-        if options.get("url"):
-            raise NotImplementedError(f"{subject} has one writer on its server, so is table-wise")
     defaults = {
         "checkpoint": "rows" if saves_rows else "commit",
-        "backend": VIRTUAL_KERNELS.get(sharding.compute_kernel, "dram"),
+        "backend": VIRTUAL_KERNELS.get(kernel, "dram"),
         "dtype": data_type_to_dtype(config.data_type),
         "init_range": (config.get_weight_init_min(), config.get_weight_init_max()),
     }
@@ -81,3 +71,32 @@ def _virtual_table(
     except (TypeError, ValueError) as error:
         context = "" if saves_rows else ", with save_virtual_rows=False"
         raise type(error)(f"{subject}{context}: {error}") from None
+
+
+def check_shards(table: VirtualTable, config: Any, kind: str, shard_rows: Sequence[int]) -> None:
+    """Raise unless a virtual table can be cut so."""
+    subject = f"virtual table {config.name!r}"
+    if kind not in ("table_wise", "row_wise"):
+        raise NotImplementedError(f"{subject} must be table-wise or row-wise")
+    if len(shard_rows) == 1:
+        return
+    buckets = config.total_num_buckets
+    if not buckets or buckets % len(shard_rows) or config.num_embeddings % buckets:
+        raise ValueError(
+            f"{subject} needs a total_num_buckets that divides num_embeddings and is a "
+            f"multiple of its {len(shard_rows)} ranks, got {buckets}"
+        )
+    if len(set(shard_rows)) > 1:
+        raise NotImplementedError(f"{subject} needs shards of equal size")
+    if table.url:
+        raise NotImplementedError(f"{subject} has one writer on its server, so is table-wise")
+
+
+def _check_sharding(table: VirtualTable, config: Any, sharding: Any, env: Any) -> None:
+    subject = f"virtual table {config.name!r}"
+    if isinstance(env, ShardingEnv2D):
+        raise NotImplementedError(f"{subject} must be table-wise or row-wise, with no replicas")
+    if sharding.key_value_params is not None or config.enable_embedding_update:
+        raise NotImplementedError(f"{subject} takes no key_value_params or enable_embedding_update")
+    shards = sharding.sharding_spec.shards if sharding.sharding_spec else ()
+    check_shards(table, config, sharding.sharding_type, [each.shard_sizes[0] for each in shards])

@@ -164,7 +164,12 @@ class ShardedEmbeddingCollection(_Sharded, find("embedding:ShardedEmbeddingColle
             self._add_lookup(sharding, "GroupedEmbeddingsLookup", UnpooledLookup)
 
 
-class _Sharder:
+def configs_of(collection: Any) -> Sequence[Any]:
+    is_pooled = hasattr(collection, "embedding_bag_configs")
+    return list(collection.embedding_bag_configs() if is_pooled else collection.embedding_configs())
+
+
+class TableSharder:
     """Takes the arguments of TorchRec's sharder, and two more.
 
     Args:
@@ -187,25 +192,22 @@ class _Sharder:
         if fused_params and "scaler" in fused_params:
             fused_params = {key: value for key, value in fused_params.items() if key != "scaler"}
         super().__init__(fused_params, *arguments, **keywords)  # type: ignore[call-arg]
-        self._virtual_tables, self._save_virtual_rows = virtual_tables or {}, save_virtual_rows
+        self.virtual_tables, self.save_virtual_rows = virtual_tables or {}, save_virtual_rows
 
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
         offered = super().compute_kernels(sharding_type, compute_device_type)  # type: ignore[misc]
         return [kernel for kernel in offered if kernel in (*DENSE_KERNELS, *VIRTUAL_KERNELS)]
 
     def shard(self, module: Any, params: Any, env: Any, *arguments: Any, **keywords: Any) -> Any:
-        is_pooled = hasattr(module, "embedding_bag_configs")
-        configs = module.embedding_bag_configs() if is_pooled else module.embedding_configs()
-        plan, virtual = read_plan(
-            configs, params, env, self._virtual_tables, self._save_virtual_rows
-        )
+        is_pooled, configs = hasattr(module, "embedding_bag_configs"), configs_of(module)
+        plan, virtual = read_plan(configs, params, env, self.virtual_tables, self.save_virtual_rows)
         # TorchRec copies a collection's weights into its shards, except from these devices.
         if virtual and module.device.type not in (("meta", "cpu") if is_pooled else ("meta",)):
             raise ValueError(
                 f"table {min(virtual)!r} is virtual, so build its collection on the meta device"
             )
         kind = self.sharded_module_type
-        ours = {kind.__name__: partial(kind, virtual, self._virtual_tables, configs)}
+        ours = {kind.__name__: partial(kind, virtual, self.virtual_tables, configs)}
         shard = rebound(super().shard.__func__, **ours)  # type: ignore[misc]
         sharded = shard(self, module, plan, env, *arguments, **keywords)
         for each in chain.from_iterable(map(modules_of, sharded._lookups)):
@@ -222,11 +224,13 @@ class _Sharder:
         return sharded
 
 
-class EmbeddingBagCollectionSharder(_Sharder, find("embeddingbag:EmbeddingBagCollectionSharder")):  # type: ignore[misc]
-    __doc__ = _Sharder.__doc__
+class EmbeddingBagCollectionSharder(
+    TableSharder, find("embeddingbag:EmbeddingBagCollectionSharder")
+):  # type: ignore[misc]
+    __doc__ = TableSharder.__doc__
     sharded_module_type = ShardedEmbeddingBagCollection
 
 
-class EmbeddingCollectionSharder(_Sharder, find("embedding:EmbeddingCollectionSharder")):  # type: ignore[misc]
-    __doc__ = _Sharder.__doc__
+class EmbeddingCollectionSharder(TableSharder, find("embedding:EmbeddingCollectionSharder")):  # type: ignore[misc]
+    __doc__ = TableSharder.__doc__
     sharded_module_type = ShardedEmbeddingCollection

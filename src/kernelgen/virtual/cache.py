@@ -26,7 +26,7 @@ from kernelgen.virtual.slabs import Slabs
 
 _TURNS_TO_SHRINK = 64
 _MOST_DEPARTURES = 1 << 18  # in one call, unless a batch has had more ids
-_WORTH_ORDERING, _STASH_BYTES = 2048, 128 << 20  # see templates/simt/virtual/link.h.j2
+_WORTH_ORDERING, STASH_BYTES = 2048, 128 << 20  # see templates/simt/virtual/link.h.j2
 _stamps = itertools.count(1)
 
 
@@ -271,7 +271,7 @@ class Cache:
         """Of the moves that were listed last, which are `most` or fewer."""
         slabs, stash_rows = self.slabs, 0
         if slabs.crosses_link and most >= _WORTH_ORDERING:
-            stash_rows = min(most, _STASH_BYTES // slabs.stash_bytes)
+            stash_rows = min(most, STASH_BYTES // slabs.stash_bytes)
         others = self._room.sent, stash_rows, purpose, is_aside
         try:
             if self._stores and self._outlook.move_count:
