@@ -29,6 +29,7 @@ from kernelgen.torch_compat.modules import parameters_of
 from kernelgen.torch_compat.tracing import dynamic_int
 from kernelgen.virtual.row_cache import RowCache
 
+PLACEMENTS = 2**32
 _handles = itertools.count(2)  # the compiler takes 0 and 1 for constants
 
 
@@ -72,6 +73,8 @@ class Engine:
             cached = {} if self.cache is None else self.cache.prepare_move(tables, device)
             self.store.place(tables, device, cached)
             self._placed, self._placements = list(self.store.parameters()), self._placements + 1
+            # A handle that changes whenever the tables move.
+            self.placement = dynamic_int(int(self.handle) * PLACEMENTS + self._placements)
             self.forward_pass.faults.reserve(device)
             if self.updater is not None:
                 self.updater.follow()
@@ -218,14 +221,11 @@ class Engine:
 
     @contextmanager
     def borrowing(self, tables: list[Tensor]) -> Iterator[None]:
-        """Use `tables` as the parameters for a while, as `functional_call` only did when traced.
-
-        It takes copies, since the compiler may reuse a buffer that backward has yet to read.
-        """
+        """Use `tables` as the parameters for a while, as `functional_call` only did when traced."""
         parameters = parameters_of(self.store.holder)
         own = dict(parameters)
         try:
-            parameters.update(zip(own, (each.detach().clone() for each in tables), strict=True))
+            parameters.update(zip(own, tables, strict=True))
             yield
         finally:
             parameters.update(own)

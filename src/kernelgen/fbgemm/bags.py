@@ -43,7 +43,6 @@ def _stored(table: Table, is_empty: bool) -> StoredTable:
 class FlatStore(TableStore):
     """Its holder has all the tables in one parameter, `weights`, which kernels read in place."""
 
-    _address: int
     empty: Collection[int]  # the tables that have no rows, whatever their descriptions say
 
     def _stored(self, index: int, table: AnyTable) -> StoredTable:
@@ -68,8 +67,7 @@ class FlatStore(TableStore):
         return [first.as_strided(self.storage.flats[0].shape, (1,))]
 
     def has_changed(self) -> bool:
-        weights: Tensor = parameters_of(self.holder)["weights"]
-        return weights.data_ptr() != self._address
+        return not self.are_placed(self.parameters())
 
     def where_parameters_are(self) -> tuple[tuple[AnyTable, ...], torch.device]:
         (weights,) = self.parameters()
@@ -81,7 +79,7 @@ class FlatStore(TableStore):
     ) -> None:
         layout, (weights,) = self._layout(tables, device), self.parameters()
         self.storage = Storage(layout, [weights.detach().view(layout.groups[0].weight_count)])
-        self.tables, self._address = tuple(tables), weights.data_ptr()
+        self.tables, self._addresses = tuple(tables), [weights.data_ptr()]
 
 
 class FlatBags(nn.Module):

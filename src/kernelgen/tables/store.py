@@ -1,6 +1,6 @@
 """Keeps a module's parameters as views of the flat tensors that kernels take."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -65,7 +65,10 @@ class TableStore:
 
     def has_changed(self) -> bool:
         """Whether a parameter no longer lies where `place` put it."""
-        return list(map(Tensor.data_ptr, parameters_of(self.holder).values())) != self._addresses
+        return not self.are_placed(parameters_of(self.holder).values())
+
+    def are_placed(self, parameters: Iterable[Tensor]) -> bool:
+        return list(map(Tensor.data_ptr, parameters)) == self._addresses
 
     def where_parameters_are(self) -> tuple[tuple[AnyTable, ...], torch.device]:
         """The types and the device that the parameters have, as far as tables can take them."""
