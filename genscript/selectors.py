@@ -49,7 +49,7 @@ def _changes(optimizer: Optimizer) -> Iterator[tuple[str, object]]:
         (each.name, each.value) for each in optimizer.switches if each not in plain.switches
     )
     for state in optimizer.states:
-        if state not in plain.states:
+        if state not in plain.declared_states:
             yield state.name, state.declared_dtype
 
 

@@ -253,8 +253,8 @@ class RuleKernel(Variant):
                 value = getattr(switch.value, "name", "on" if switch.value else "off")
                 parts.append(identifier(f"{switch.name}_{value}").lower())
         parts.append(str(self.weights))
-        for state, declared in zip(self.optimizer.states, plain.states, strict=True):
-            if state != declared:
+        for state in self.optimizer.states:
+            if state not in plain.declared_states:
                 parts.append(f"{identifier(state.name)}_{self.dtype_of(state)}")
         return "_".join(parts)
 

@@ -1,6 +1,7 @@
 """The embedding module."""
 
 import os
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -74,6 +75,10 @@ class EmbeddingBags(StoringModule):
     """
 
     table_alignment: ClassVar[int] = CACHE_LINE
+    # By these, an optimizer that is given parameters finds the modules of the tables among them.
+    instances: ClassVar["weakref.WeakValueDictionary[int, EmbeddingBags]"] = (
+        weakref.WeakValueDictionary()
+    )
     _read_only: tuple[str, ...] = ()
     keeps_output_dtype = True  # as modules that older releases pickled do
 
@@ -102,6 +107,7 @@ class EmbeddingBags(StoringModule):
         self._indices, self.weight = indices_by_name(tables), TableHolder()
         store = TableStore(self.weight, tables, features, self.table_alignment)
         self.engine = Engine(store, pooling, bad_ids, torch.empty(0, device=device).device)
+        self.instances[id(self.engine)] = self
         self._read_only = tuple(r.name for r in self._virtual_tables() if r.table.read_only)
         for name in self._read_only:
             parameters_of(self.weight)[name].requires_grad_(False)
@@ -456,6 +462,7 @@ class EmbeddingBags(StoringModule):
         store = TableStore(self.weight, tables, features, self.table_alignment)
         device = store.parameters()[0].device if copied is None else copied.device
         self.engine = Engine(store, pooling, bad_ids, device)
+        self.instances[id(self.engine)] = self
         saved = {} if copied is None else dict(copied.rows)
         for rows, parts in state_dicts.take_rows(self._virtual_tables(), saved, _ROWS, []):
             state_dicts.load_rows(rows, parts)

@@ -39,7 +39,7 @@ class OptimizerState:
         self.layout, self.stochastic_rounding, self._first_seed = layout, stochastic_rounding, seed
         self.configure(rule)
         self._start(layout)
-        self.flats = [self._zeros(group) for group in layout.groups]
+        self.flats = [self._new_states(group) for group in layout.groups]
 
     def configure(self, rule: Optimizer) -> None:
         """A new rule must have the same states."""
@@ -62,7 +62,7 @@ class OptimizerState:
 
     @torch.inference_mode(False)
     def follow(self, layout: Layout) -> None:
-        """Move beside the tables. A slab's states are its cache's to move, and start as zeros."""
+        """Move beside the tables. A slab's states are its cache's to move, and start afresh."""
         old, device = self.layout, layout.device
         kept = {group.members: flats for group, flats in zip(old.groups, self.flats, strict=True)}
         flats = []
@@ -70,7 +70,7 @@ class OptimizerState:
             if device == old.device and group.members in kept:
                 flats.append(kept[group.members])
                 continue
-            flats.append(self._zeros(group, device))
+            flats.append(self._new_states(group, device))
             for index, place in group.places.items():
                 if not (group.holds_slabs or self.clock.is_meta):
                     earlier = self.of_rows(index)
@@ -154,12 +154,12 @@ class OptimizerState:
         self.numbers = torch.zeros(shape, dtype=torch.float64, device=device)
         self.receipts = torch.zeros(2 * tables, 1, dtype=torch.int64, device=device)
 
-    def _zeros(self, group: Group, device: torch.device | None = None) -> list[Tensor]:
+    def _new_states(self, group: Group, device: torch.device | None = None) -> list[Tensor]:
         flats = []
         for state in self.rule.states:
             count = group.row_count if state.is_per_row else group.weight_count
             flat = allocate(
                 (count,), self.dtype_of(state, group.dtype), device or self.layout.device
             )
-            flats.append(sliceable(flat.zero_()))
+            flats.append(sliceable(flat.fill_(state.start)))
         return flats

@@ -4,20 +4,23 @@ It is changed in these ways:
 - bf16 is computed as bf16. As shipped, the interpreter does arithmetic on its bits.
 - A comparison gives a bool. As shipped, it turns into its operands' type when it is broadcast.
 - Loop counters and annotated scalars have the types that the compiler gives them.
-- A load or store outside the launch's tensors raises, as does a grid larger than the chip.
+- A load or store outside the launch's tensors raises, as does a grid larger than the chip. A number
+  that a kernel turns into a pointer adds the live tensor that it points into.
 - Programs run last to first, so that none can rely on an earlier one.
 """
 
 # ruff: noqa: SLF001
 
 import builtins
+import gc
 import inspect
 import os
 import shlex
 import sys
-from bisect import bisect_right
+import weakref
+from bisect import bisect_right, insort
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
@@ -71,6 +74,7 @@ launches: list[Launch] = []  # since the interpreter was last entered
 _modules: dict[str, ModuleType] = {}
 # The first and last address of each storage that the running launch was given.
 _extents: list[tuple[int, int]] = []
+_storages: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()  # at the last search
 
 
 class _InterpretedRuntime(AscendRuntime):
@@ -213,7 +217,30 @@ def _check_addresses(builder: Any) -> None:
         check(pointers, mask)
         return store(pointers, value, mask, *rest)
 
+    to_pointer = builder.create_int_to_ptr
+
+    def noted_pointer(numbers: Any, dtype: Any) -> Any:
+        for address in map(int, numbers.data.flat):
+            if address > 0 and not any(first <= address <= last for first, last in _extents):
+                _allow_storage_at(address)
+        pointers = to_pointer(numbers, dtype)
+        pointers.data = pointers.data.astype("uint64")
+        return pointers
+
     builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
+    builder.create_int_to_ptr = noted_pointer
+
+
+def _allow_storage_at(address: int) -> None:
+    for searches in (False, True):
+        for each in gc.get_objects() if searches else ():
+            if type(each) in (torch.Tensor, torch.nn.Parameter):
+                with suppress(RuntimeError):  # a sparse tensor has no storage
+                    _storages.add(each.untyped_storage())
+        for storage in _storages:
+            with suppress(RuntimeError):  # nor has a tracer's any address
+                if 0 <= address - (first := storage.data_ptr()) < storage.nbytes():
+                    return insort(_extents, (first, first + storage.nbytes() - 1))
 
 
 def _remember_types(tl: Any) -> None:

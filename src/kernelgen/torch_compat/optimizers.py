@@ -38,6 +38,10 @@ class BareOptimizer(torch.optim.Optimizer):
         groups = self.param_groups
         return any(each.grad is not None for group in groups for each in group["params"])
 
+    def unscales(self) -> bool:
+        """Whether `update` honours the `grad_scale` and `found_inf` that a `GradScaler` sets."""
+        return False
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters. `closure` runs first, and its result is returned."""
         idle = self.idle_global_hooks
@@ -64,7 +68,7 @@ class BareOptimizer(torch.optim.Optimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """`GradScaler.step` fails on an optimizer with no gradient, unless this is true."""
-        return not self.has_gradients()
+        return self.unscales() or not self.has_gradients()
 
     def state_dict(self) -> dict[str, Any]:
         for before in self._optimizer_state_dict_pre_hooks.values():
