@@ -129,7 +129,11 @@ class Signature:
     @cached_property
     def example(self) -> "Call":
         """The call of one variant, for what all have in common: names, ranks and the schema."""
-        return self.call_of(self.variant_for(list(map(_example_of, self.choices.values()))))
+        return self.call_of(self.variant_for(self.example_choices))
+
+    @property
+    def example_choices(self) -> tuple[object, ...]:
+        return tuple(map(_example_of, self.choices.values()))
 
 
 @dataclass(frozen=True)

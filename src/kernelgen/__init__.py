@@ -34,7 +34,16 @@ _HOMES = {
     "VirtualTable": "kernelgen.tables.virtual_table",
     "replicate_tables": "kernelgen.embedding.replicas",
 }
-_SUBMODULES = ("delta_rule", "fbgemm", "optim", "quantized", "rowwise", "sampling", "spec")
+_SUBMODULES = (
+    "delta_rule",
+    "fbgemm",
+    "optim",
+    "quantized",
+    "rowwise",
+    "sampling",
+    "shipping",
+    "spec",
+)
 
 __all__ = [*_HOMES, *_SUBMODULES]
 

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from kernelgen.runtime.graph_pools import outside_graph_pools
 from kernelgen.runtime.operators import operator
 from kernelgen.tables.forward import ForwardPass
 from kernelgen.tables.layout import CACHE_LINE, Layout, StoredTable
@@ -30,31 +32,44 @@ def embedding_bags(
     shape: list[int],
     dtype: torch.dtype,
 ) -> Tensor:
+    storage = storage_behind(tables, description)
+    # AOTInductor passes None for an empty list.
+    sizes = by_feature(batch_sizes or [], len(storage.layout.feature_tables))
+    forward = prepared_for(tables, description).forward
+    return forward.run(storage, indices, offsets, sample_weights, sizes, dtype)[0]
+
+
+class Prepared(NamedTuple):
+    forward: ForwardPass
+    together: list[Layout]  # a module's, then that of FBGEMM's adapters
+    apart: Layout
+
+
+def storage_behind(tables: Sequence[Tensor], description: str) -> Storage:
     """One launch serves tables that still share a flat tensor. Others take one each."""
-    kinds = tuple((table.shape, table.dtype) for table in tables)
-    forward, *layouts, apart = prepare(description, kinds, tables[0].device)
-    for layout in layouts:
+    _, together, apart = prepared_for(tables, description)
+    for layout in together:
         flats = [flat for group in layout.groups if (flat := group.flat_behind(tables)) is not None]
         if len(flats) == len(layout.groups):
-            break
-    else:
-        layout, flats = apart, [table.contiguous().view(-1) for table in tables]
-    # AOTInductor passes None for an empty list.
-    sizes = by_feature(batch_sizes or [], len(layout.feature_tables))
-    return forward.run(Storage(layout, flats), indices, offsets, sample_weights, sizes, dtype)[0]
+            return Storage(layout, flats)
+    return Storage(apart, [table.contiguous().view(-1) for table in tables])
 
 
-@lru_cache(maxsize=256)
-def prepare(
+def prepared_for(tables: Sequence[Tensor], description: str) -> Prepared:
+    return _prepare(description, tuple((x.shape, x.dtype) for x in tables), tables[0].device)
+
+
+@cache  # nothing is dropped, since a CUDA graph may hold the segments
+def _prepare(
     description: str, kinds: Sequence[tuple[torch.Size, torch.dtype]], device: torch.device
-) -> tuple[ForwardPass, Layout, Layout, Layout]:
-    """The forward pass, then the layouts: a module's, that of FBGEMM's adapters, and one apart."""
+) -> Prepared:
     options = json.loads(description)
     tables = [
         Table(shape[0], shape[1], dtype=dtype, **own)
         for (shape, dtype), own in zip(kinds, options["tables"], strict=True)
     ]
     placed = list(map(StoredTable.of, tables)), options["feature_tables"], device
+    together = [Layout(*placed, CACHE_LINE), Layout(*placed, table_alignment=1)]
     apart = Layout(*placed, groups=[[index] for index in range(len(tables))])
-    forward = ForwardPass(tables, options["pooling"], options["bad_ids"])
-    return forward, Layout(*placed, CACHE_LINE), Layout(*placed, table_alignment=1), apart
+    outside_graph_pools(device, lambda: [each.segments for each in (*together, apart)])
+    return Prepared(ForwardPass(tables, options["pooling"], options["bad_ids"]), together, apart)

@@ -16,6 +16,7 @@ from torch import Tensor
 from kernelgen.embedding.batch import Batch
 from kernelgen.embedding.engine import Engine
 from kernelgen.embedding.exported import embedding_bags
+from kernelgen.embedding.inference import pool
 from kernelgen.runtime.faults import FaultRecord
 from kernelgen.runtime.operators import composite_operator, operator
 from kernelgen.tables.forward import output_shape
@@ -48,6 +49,12 @@ def forward(
     if (is_cached and trains and updater is None) or (is_sparse and not is_exporting()):
         batch = indices, offsets, sample_weights, batch_sizes
         return _eagerly(engine, *batch, output_dtype, training, sparse)
+    tables: list[Tensor] = [*engine.store.parameters()] if updater is None and not is_cached else []
+    needs_host = updater is not None and (
+        engine.store.may_have_changed or (training and updater.acts_before_lookup)
+    )
+    if batch_sizes is None and not (trains or weighs or is_cached or needs_host or is_exporting()):
+        return pool(engine, tables, indices, offsets, sample_weights, output_dtype)
     sizes = [] if batch_sizes is None else flatten(batch_sizes, len(engine.widths))
     shape = output_shape(engine.widths, pooling, indices.numel(), offsets.numel() - 1, sizes)
     if is_exporting():
@@ -65,7 +72,7 @@ def forward(
         if is_cached:
             parts += " ids"
     output: Tensor = differentiable_look_up(
-        tables=[*engine.store.parameters()] if updater is None and not is_cached else [],
+        tables=tables,
         anchor=updater.recorder.compiled_anchor if updater is not None and trains else None,
         indices=indices,
         offsets=offsets,
@@ -125,7 +132,8 @@ def look_up(
     with engine.lock:
         own = map(Tensor.data_ptr, engine.store.parameters() if tables else ())
         is_own = list(map(Tensor.data_ptr, tables)) == list(own)
-        with nullcontext() if is_own else engine.borrowing(tables):
+        # The compiler may reuse a buffer that backward has yet to read, so those are copied.
+        with nullcontext() if is_own else engine.borrowing([x.detach().clone() for x in tables]):
             engine.refresh()
             output, saved = engine.look_up(indices, offsets, sample_weights, sizes, dtype, *modes)
     if saved is None:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from kernelgen.genscript.faults import FAULT, FaultCodes
 from kernelgen.runtime.devices import is_capturing, synchronize
+from kernelgen.runtime.graph_pools import outside_graph_pools
 
 # Gives the words that messages use for a fault's `subject`, such as the name of a table.
 Details = Callable[[int], Mapping[str, object]]
@@ -174,15 +175,7 @@ class FaultMonitor:
         return record
 
     def _new_record(self, device: torch.device) -> FaultRecord:
-        new, made = partial(FaultRecord, device, self._codes, self._details), []
-        if device.type == "cuda":
-            # While `torch.compile` warms a CUDA graph up, the calling thread allocates from that
-            # graph's pool, where nothing may outlive the call. An executor would refuse the work
-            # once the main thread has returned.
-            elsewhere = threading.Thread(target=lambda: made.append(new()))
-            elsewhere.start()
-            elsewhere.join()
-        return made[0] if made else new()
+        return outside_graph_pools(device, partial(FaultRecord, device, self._codes, self._details))
 
 
 def check_every_record() -> None:

@@ -9,7 +9,12 @@ from torch.autograd.function import once_differentiable
 
 from kernelgen.genscript.signatures import Signature
 from kernelgen.runtime.dispatch import Dispatcher, Values, getter
-from kernelgen.runtime.operators import SIGNATURES, define_differentiable_operator, define_operator
+from kernelgen.runtime.operators import (
+    SIGNATURES,
+    define_differentiable_operator,
+    define_operator,
+    last_failure,
+)
 from kernelgen.runtime.shapes import Arguments
 from kernelgen.torch_compat.tracing import in_forward_mode, is_tracing
 
@@ -110,7 +115,11 @@ class Function(Dispatcher):
         return tuple(results)
 
     def _run_operator(self, *values: object) -> object:
-        results = self.run(values)
+        try:
+            results = self.run(values)
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            last_failure.keep(error)
+            raise
         return [each for each in results if each is not None] if self._gives_list else results
 
     def _fake_operator(self, *values: object) -> object:

@@ -4,7 +4,9 @@ A binding or a `runtime.functions.Function` registers its own, from its spec. `o
 rest: those that keep state or do work on the host.
 """
 
+import copy
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -19,6 +21,22 @@ _library: Any = torch.library.Library("kernelgen", "FRAGMENT")  # type: ignore[n
 _defined: set[str] = set()
 # The operators that can be rendered in C++, by name.
 SIGNATURES: dict[str, Signature] = {}
+
+
+class LastFailure(threading.local):
+    """AOTInductor turns an operator's exception into a status, so it is kept here too."""
+
+    error: Exception | None = None
+
+    def keep(self, error: Exception) -> None:
+        self.error = copy.copy(error)  # without the traceback, whose frames hold tensors
+
+    def take(self) -> Exception | None:
+        error, self.error = self.error, None
+        return error
+
+
+last_failure = LastFailure()
 
 
 def schema_of(function: Callable[..., Any]) -> str:

@@ -1,0 +1,1 @@
+"""Torch operators in C++, for a process that has no Python."""

@@ -1,0 +1,116 @@
+"""One model of every family, shipped each way. The modules say what it must give, and raise."""
+
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from kernelgen import shipping
+from tests.processes import ROOT, run_python
+from tests.shipping.models import Everything, bad_inputs, error_of, exported, good_inputs
+
+QUICKLY = {
+    "cpp.vec_isa_ok": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.precompile_headers": False,
+}
+
+# `OPEN` defines `model`, and `error_of` as in `models.py`.
+SERVE = """
+import sys, torch
+folder = sys.argv[1]
+{}
+case = torch.load(folder + "/case.pt")
+for inputs, expected in zip(case["good"], case["results"], strict=True):
+    torch.testing.assert_close(list(model(*inputs)), list(expected), rtol=0, atol=0)
+for inputs, (kind, message) in zip(case["bad"], case["errors"], strict=True):
+    found = error_of(model, inputs)
+    assert found in ((kind, message), message), found
+torch.testing.assert_close(model(*case["good"][0])[:3], case["results"][0][:3], rtol=0, atol=0)
+"""
+OPEN_PROGRAM = """
+import kernelgen.shipping
+model = torch.export.load(folder + "/program.pt2").module()
+from tests.shipping.models import error_of
+"""
+OPEN_PACKAGE = """
+from kernelgen import shipping
+model = shipping.load(folder + "/model.pt2")
+from tests.shipping.models import error_of
+"""
+OPEN_NATIVELY = """
+import contextlib, ctypes
+sys.modules["kernelgen"] = None
+library = ctypes.CDLL(folder + "/libkernelgen_operators.so")
+library.kernelgen_error.restype = ctypes.c_char_p
+model = torch._inductor.aoti_load_package(folder + "/model.pt2")
+
+def error_of(model, inputs):
+    with contextlib.suppress(RuntimeError):
+        model(*inputs)[-1].cpu()
+    return library.kernelgen_error().decode()
+
+def refusal(*arguments):
+    try:
+        torch.ops.kernelgen.sampling_strict_draw(
+            *arguments, True, None, 1, None, 0, None, 1, None, 0, False, None, None, 7, None, 0
+        )
+    except (RuntimeError, ValueError):
+        return library.kernelgen_error().decode()
+
+row = torch.load(folder + "/case.pt")["results"][0][0]
+assert refusal(row.t()) is None
+assert refusal(row[0]) == "values must be 2-D, got shape [256]"
+assert "must have 1 to 1,073,741,824 tokens in a row, got 0" in refusal(row[:, :0])
+assert "only those of the programs that were packaged with it: sampler_fp32" in refusal(row.half())
+"""
+
+
+class Shipped(NamedTuple):
+    folder: Path
+    case: dict
+
+
+def ship(device, folder):
+    model = Everything(device)
+    program = exported(model, device)
+    shipping.package(program, folder, QUICKLY)
+    torch.export.save(program, folder / "program.pt2")
+    case = {"good": good_inputs(device), "bad": list(bad_inputs(device))}
+    case["results"] = [model(*inputs) for inputs in case["good"]]
+    case["errors"] = [error_of(model, inputs) for inputs in case["bad"]]
+    torch.save(case, folder / "case.pt")
+    return Shipped(folder, case)
+
+
+def test_it_serves_every_way(hardware, tmp_path):
+    """It is one test, so that several workers do not each compile the package."""
+    shipped = ship(hardware, tmp_path / "my models")
+    assert len(set(shipped.case["errors"])) == len(shipped.case["bad"])
+    tables = 3000 * 256 * (4 + 1.2)  # in fp32, and in int8
+    assert tables < (shipped.folder / "model.pt2").stat().st_size < 1.25 * tables + 2**22
+    for opening in (OPEN_PROGRAM, OPEN_PACKAGE, OPEN_NATIVELY):
+        run_python("-c", SERVE.format(opening), shipped.folder, PYTHONPATH=f"{ROOT / 'src'}:{ROOT}")
+    assert_cpp_serves(hardware, shipped, tmp_path / "build")
+
+
+def assert_cpp_serves(device, shipped, build):
+    places = f"-DTORCH={Path(torch.__file__).parent}", f"-DSHIPPED={shipped.folder}"
+    example, case = ROOT / "examples/run_package", shipped.case
+    subprocess.run(["cmake", "-S", example, "-B", build, *places], check=True)
+    subprocess.run(["cmake", "--build", build], check=True)
+    assert "libpython" not in subprocess.check_output(["ldd", build / "run_package"], text=True)
+
+    def run(inputs):
+        lists = (",".join(map(str, each.tolist())) for each in inputs)
+        command = [build / "run_package", shipped.folder / "model.pt2", device.type, *lists]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    done = run(case["good"][0])
+    assert done.returncode == 0, done.stderr
+    for line, expected in zip(done.stdout.splitlines(), case["results"][0], strict=True):
+        found = torch.tensor(list(map(float, line.split())), dtype=torch.float64)
+        assert torch.equal(found.to(expected.dtype), expected.cpu().flatten())
+    done = run(case["bad"][0])
+    assert done.returncode == 1 and f"error: {case['errors'][0][1]}\n" in done.stderr
