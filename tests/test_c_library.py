@@ -154,6 +154,9 @@ def hip_options():
     ]
 
 
+GPU_OPTIONS = {"cuda": cuda_options, "hip": hip_options}
+
+
 def test_cmake_compiles_a_variant_only_for_targets_that_it_serves(tmp_path):
     names = [
         "embedding.sort",
@@ -200,14 +203,22 @@ def test_the_example_counts(serve, tmp_path):
 
 
 @pytest.mark.parametrize("pooling", ["sum", "mean"])
-def test_the_example_serves_as_the_modules_do(serve, tmp_path, pooling):
+def test_the_example_serves_as_the_modules_do(example, hardware, backend, tmp_path, pooling):
+    options = ()
+    if backend is not CPU:
+        arch = RUNTIMES[backend.name].targets(hardware)[0].name
+        options = f"-D{backend.language}_ARCH={arch}", *GPU_OPTIONS[backend.name]()
+    assert_serves_as_modules(example(backend.name, *options), hardware, tmp_path, pooling)
+
+
+def assert_serves_as_modules(serve, device, folder, pooling):
     torch.manual_seed(0)
     tables = [
         VirtualTable(24, "user", init_range=(-1, 2), padding_id=5),
         VirtualTable(10, "item", unknown_ids="zeros"),
     ]
     bags = EmbeddingBags(tables, pooling=pooling, feature_tables=[1, 0, 1])
-    served = quantize(bags, "int8", path=tmp_path / "my tables.rows")
+    served = quantize(bags, "int8", path=folder / "my tables.rows")
     ids = [-7, 2**60, *range(38)]
     rows = {table.name: changes(ids, dim=table.dim) for table in tables}
     served.apply(rows, since=None, until="first")
@@ -215,13 +226,13 @@ def test_the_example_serves_as_the_modules_do(serve, tmp_path, pooling):
     served.apply({"user": change, "item": []}, since="first", until="next")
 
     request = [[-7, 3, 999], [2**60, 5, 3, 4, 77, -(2**63)], []]
-    offsets = torch.tensor([0, 3, 9, 9])
-    logits = served(torch.tensor([id for bag in request for id in bag]), offsets)
+    batch = [id for bag in request for id in bag], [0, 3, 9, 9]
+    logits = served.to(device)(*(torch.tensor(each, device=device) for each in batch))
     tokens = set()
     for seed in range(8):
         printed = run(serve, served.path, seed, *(",".join(map(str, bag)) for bag in request))
         (_, *numbers), (_, token) = map(str.split, printed.splitlines())
-        assert torch.equal(torch.tensor([list(map(float, numbers))]), logits)
+        assert torch.equal(torch.tensor([list(map(float, numbers))]), logits.cpu())
         options = {"temperature": 0.8, "top_k": 20, "top_p": 0.95, "seed": seed, "offset": 0}
         assert int(token) == sampling.sample(logits, **options).item()
         tokens.add(token)
@@ -246,13 +257,10 @@ def test_the_example_refuses_what_it_cannot_serve(serve, tmp_path):
         assert message in run(serve, damaged, 0, 1, status=1)
 
 
-@pytest.mark.parametrize(
-    ("backend", "arch", "options"),
-    [("cuda", "sm_90", cuda_options), ("hip", "gfx942", hip_options)],
-)
-def test_the_example_compiles_and_links_for_gpus(example, backend, arch, options):
+@pytest.mark.parametrize(("backend", "arch"), [("cuda", "sm_90"), ("hip", "gfx942")])
+def test_the_example_compiles_and_links_for_gpus(example, backend, arch):
     chosen = f"-D{BACKENDS[backend].language}_ARCH={arch}", "-DCMAKE_HIP_ARCHITECTURES=gfx942"
-    program = example(backend, *chosen, *options())
+    program = example(backend, *chosen, *GPU_OPTIONS[backend]())
     symbols = run("nm", "--defined-only", program)
     assert f"kernelgen_{backend}_sampling_sampler_fp32_strict_draw" in symbols
     assert f"kernelgen_{CPU.name}_serving_upkeep_checksum" in symbols

@@ -92,19 +92,23 @@ def test_it_serves_every_way(hardware, tmp_path):
     assert tables < (shipped.folder / "model.pt2").stat().st_size < 1.25 * tables + 2**22
     for opening in (OPEN_PROGRAM, OPEN_PACKAGE, OPEN_NATIVELY):
         run_python("-c", SERVE.format(opening), shipped.folder, PYTHONPATH=f"{ROOT / 'src'}:{ROOT}")
-    assert_cpp_serves(hardware, shipped, tmp_path / "build")
+    assert_runner_serves(built_runner(shipped, tmp_path / "build"), hardware, shipped)
 
 
-def assert_cpp_serves(device, shipped, build):
+def built_runner(shipped, build):
     places = f"-DTORCH={Path(torch.__file__).parent}", f"-DSHIPPED={shipped.folder}"
-    example, case = ROOT / "examples/run_package", shipped.case
-    subprocess.run(["cmake", "-S", example, "-B", build, *places], check=True)
+    subprocess.run(["cmake", "-S", ROOT / "examples/run_package", "-B", build, *places], check=True)
     subprocess.run(["cmake", "--build", build], check=True)
-    assert "libpython" not in subprocess.check_output(["ldd", build / "run_package"], text=True)
+    return build / "run_package"
+
+
+def assert_runner_serves(runner, device, shipped):
+    assert "libpython" not in subprocess.check_output(["ldd", runner], text=True)
+    case = shipped.case
 
     def run(inputs):
         lists = (",".join(map(str, each.tolist())) for each in inputs)
-        command = [build / "run_package", shipped.folder / "model.pt2", device.type, *lists]
+        command = [runner, shipped.folder / "model.pt2", device.type, *lists]
         return subprocess.run(command, capture_output=True, text=True)
 
     done = run(case["good"][0])
