@@ -1,11 +1,14 @@
 """An operator that a user declares by its argument lists, and whose kernels are their templates."""
 
+import ast
+import builtins
 import itertools
+import keyword
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from kernelgen.genscript.arguments import Entry, Tensor
 from kernelgen.genscript.backends import Backend
@@ -20,12 +23,21 @@ from kernelgen.genscript.versions import Requirement
 # Takes the choices by name. Gives the forward entry, alone or with the backward one.
 EntriesOf = Callable[..., Entry | Sequence[Entry]]
 
+# An argument's name is a variable in the binding, beside these.
+_RESERVED = {
+    *("allocate", "check", "check_any", "conform", "device", "faults", "launch", "library"),
+    *("record", "size", "torch", "workspace", *keyword.kwlist),
+}
+
 
 @dataclass(frozen=True)
-class _HandWrittenVariant(Variant):
+class HandWrittenVariant(Variant):
     """Each operator has a subclass, whose fields are its choices."""
 
     declaration: ClassVar["HandWritten"]
+
+    # If not, it does without the implementations that serve only some targets.
+    is_tuned: bool = field(default=True, kw_only=True)
 
     @property
     def choices(self) -> dict[str, Any]:
@@ -37,7 +49,13 @@ class _HandWrittenVariant(Variant):
             str(value) if isinstance(value, DType) else f"{name}{int(value)}".replace("-", "_")
             for name, value in self.choices.items()
         )
-        return "_".join([self.operator, *parts])
+        return "_".join([self.operator, *parts]) + ("" if self.is_tuned else "_plain")
+
+    def fits(self, implementation: Implementation) -> bool:
+        return (self.is_tuned or implementation.targets is None) and super().fits(implementation)
+
+    def fallback(self) -> Self:
+        return replace(self, is_tuned=False)
 
     @cached_property
     def entries(self) -> tuple[Entry, ...]:
@@ -87,16 +105,18 @@ class HandWritten:
         for name, choice in self.choices.items():
             if not isinstance(choice, TypeOf | SizeOf | Option):
                 raise SpecError(f"the choice {name!r} must be a TypeOf, a SizeOf or an Option")
-            if name in ("operator", "template", "declaration") or name in dir(_HandWrittenVariant):
+            if name in ("operator", "template", "declaration") or name in dir(HandWrittenVariant):
                 raise SpecError(f"every variant has a {name!r} already; rename the choice")
         self.example = self.variant(**{name: _values(c)[0] for name, c in self.choices.items()})
         self.forward, *backward = self.example.entries
+        for entry in self.example.entries:
+            _check_names(entry)
         self._check_forward(self.forward)
         if backward:
             self._check_backward(self.forward, backward[0])
 
     @cached_property
-    def variant(self) -> Callable[..., Variant]:
+    def variant(self) -> Callable[..., HandWrittenVariant]:
         members = {
             "__annotations__": {name: type(_values(c)[0]) for name, c in self.choices.items()},
             "__module__": self.function.__module__,
@@ -106,13 +126,13 @@ class HandWritten:
             "declaration": self,
         }
         name = self.name.title().replace("_", "")
-        return dataclass(frozen=True)(type(name, (_HandWrittenVariant,), members))
+        return dataclass(frozen=True)(type(name, (HandWrittenVariant,), members))
 
     @cached_property
     def operator(self) -> Operator:
         doc = (self.function.__doc__ or "").strip().partition("\n")[0]
         return Operator(
-            self.name, doc, self._variants, lambda _: True, self.backends, self.requirements
+            self.name, doc, self.variants, lambda _: True, self.backends, self.requirements
         )
 
     @cached_property
@@ -129,15 +149,21 @@ class HandWritten:
         parameters = tuple(dict.fromkeys(passed + options))
         return Signature(name, self.variant, self.choices, parameters, results, faults=self.faults)
 
-    def _variants(self, selection: Selection) -> Iterator[Variant]:
-        """Sizes are too many to list, so an operator that is chosen by one lists no variants."""
+    def variants(
+        self, selection: Selection, sizes: Sequence[int] = ()
+    ) -> Iterator[HandWrittenVariant]:
+        """Sizes are too many to list, so an operator that is chosen by one has only `sizes`."""
         left_out = set(FLOATS) - set(selection.weights_dtypes)
         values = [
-            () if isinstance(choice, SizeOf) else [v for v in _values(choice) if v not in left_out]
+            dict.fromkeys(min(size, choice.most) for size in sizes)
+            if isinstance(choice, SizeOf)
+            else [value for value in _values(choice) if value not in left_out]
             for choice in self.choices.values()
         ]
         for chosen in itertools.product(*values):
-            yield self.variant(**dict(zip(self.choices, chosen, strict=True)))
+            yield (variant := self.variant(**dict(zip(self.choices, chosen, strict=True))))
+            if any(variant.implementation(each).targets for each in self.backends):
+                yield variant.fallback()
 
     def _check_forward(self, forward: Entry) -> None:
         for entry in self.example.entries:
@@ -166,6 +192,24 @@ class HandWritten:
                 raise SpecError(
                     f"{backward.name} cannot {verb} {unknown[0]!r}, only {', '.join(known)}"
                 )
+
+
+def _check_names(entry: Entry) -> None:
+    known = [*(each.name for each in entry.arguments), *entry.sizes, *entry.derived]
+    for name in (entry.name, *known):
+        if name in _RESERVED or not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name):
+            raise SpecError(f"{entry.name} cannot use the name {name!r}; choose another")
+    sizes = [str(size) for tensor in entry.tensors for size in tensor.shape]
+    for text in (*sizes, *entry.derived.values(), *(each.condition for each in entry.limits)):
+        try:
+            nodes = ast.walk(ast.parse(text, mode="eval"))
+        except SyntaxError:
+            raise SpecError(f"{entry.name} has {text!r}, which is no Python expression") from None
+        used = {each.id for each in nodes if isinstance(each, ast.Name)}
+        if unknown := used.difference(known, vars(builtins)):
+            raise SpecError(
+                f"{entry.name} uses {min(unknown)!r}, which is no argument, and no size of an input"
+            )
 
 
 def _names(tensors: Iterable[Tensor]) -> list[str]:

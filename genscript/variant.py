@@ -110,10 +110,13 @@ class Variant(ABC):
 
     def implementation(self, backend: Backend) -> Implementation:
         for each in self.implementations:
-            if backend in each.backends and each.applies(self):
+            if backend in each.backends and self.fits(each):
                 return each
         is_compiled = backend.source_suffix is not None
         return Implementation(backend.template_pattern, (backend,), is_compiled)
+
+    def fits(self, implementation: Implementation) -> bool:
+        return implementation.applies(self)
 
     def fallback(self) -> Self:
         """The same operation, for a device that this variant's implementation does not serve."""

@@ -45,7 +45,7 @@ class KernelBuildHook(BuildHookInterface):  # type: ignore[type-arg]
     def _in_wheel(self, folder: Path, build_data: dict[str, Any]) -> Path:
         """A fresh folder that takes its place, so that nothing of an earlier build is shipped."""
         self.scratch = self.scratch or Path(tempfile.mkdtemp(prefix="kernelgen-"))
-        place = self.build_config.get_distribution_path(str(folder.relative_to(self.root)))
+        place: str = self.build_config.get_distribution_path(str(folder.relative_to(self.root)))
         self.build_config.build_reserved_paths.add(place)
         build_data["force_include"][str(self.scratch / place)] = place
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")

@@ -1,8 +1,10 @@
 """Makes a hand-written operator's declaration into a torch function, linked to its backward."""
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor
@@ -35,8 +37,16 @@ def hand_written_function(declared: HandWritten) -> Callable[..., Any]:
     functools.update_wrapper(call, declared.function, ("__module__", "__name__", "__qualname__"))
     call.__doc__ = declared.function.__doc__
     del vars(call)["__wrapped__"]  # its parameters are the choices, and not a call's
-    vars(call)["__hand_written__"] = declared
+    vars(call).update(__hand_written__=declared, __signature__=_signature(parameters, absent))
     return call
+
+
+def _signature(names: Sequence[str], absent: Container[str]) -> inspect.Signature:
+    """Python shows a default only where all the later parameters have one."""
+    kind, omissible = inspect.Parameter, set(takewhile(absent.__contains__, reversed(names)))
+    defaults = {name: None if name in omissible else kind.empty for name in names}
+    listed = [kind(name, kind.POSITIONAL_OR_KEYWORD, default=x) for name, x in defaults.items()]
+    return inspect.Signature(listed)
 
 
 def check() -> None:

@@ -1,0 +1,124 @@
+"""Tries a few steps of an optimizer. Each starts from what the kernels left, so errors add none."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelgen.embedding.bags import EmbeddingBags
+from kernelgen.genscript.rules.expressions import Kind
+from kernelgen.genscript.rules.model import Optimizer, Setting
+from kernelgen.optim import from_spec
+from kernelgen.runtime.loader import torch_dtype
+from kernelgen.tables.table import Table
+from kernelgen.testing.comparing import Arguments, Results, compare
+from kernelgen.testing.guarding import Guard
+from kernelgen.testing.report import Mistake
+from kernelgen.testing.subjects import Options, Subject, Trial, describe, draw, telling_number
+
+SHAPES = ((5, 33), (67, 1), (3, 260))
+STEPS = 4
+_WEIGHT_SIZE = 2.0**-5  # so that a small step is not lost beside the weights
+
+
+def optimizer_subject(declared: Optimizer, options: Options) -> Subject:
+    """The defaults are tried in every type, and each change of one switch in the first."""
+    if options.cases:
+        raise TypeError("an optimizer takes no cases. Give its fields as inputs={...}")
+    subject = Subject(declared.name)
+    usual, *changed = _forms(declared)
+    tried = [(usual, each) for each in options.dtypes] + [(x, options.dtypes[0]) for x in changed]
+    trials = {}
+    for drawn, dtype in tried:
+        fields = options.applied_to(drawn, drawn)
+        for shape in SHAPES:
+            weights = draw(shape, torch_dtype(dtype)) * _WEIGHT_SIZE
+            steps = _Steps(declared, fields, weights, options)
+            trials[describe(declared.name, {"table": weights, **fields})] = steps.on_table
+    subject.trials += [Trial(label, run) for label, run in trials.items()]
+    if len(declared.switches) + sum(each.is_optional for each in declared.settings) > 1:
+        subject.not_checked.append("two switches changed at once, unless `inputs` sets one")
+    if hasattr(declared.rule, "read_scale"):
+        subject.not_checked.append("what read_scale does to a lookup")
+    if hasattr(declared.rule, "sweep"):
+        subject.not_checked.append(f"a sweep that is due only after step {STEPS}")
+    return subject
+
+
+def _forms(declared: Optimizer) -> Iterator[dict[str, Any]]:
+    settings = declared.hyper_parameters
+    usual: dict[str, Any] = {each.name: _number(each) if each.is_on else None for each in settings}
+    usual |= {each.name: each.value for each in declared.switches}
+    yield usual
+    for setting in settings:
+        if setting.is_optional:
+            yield usual | {setting.name: None if setting.is_on else _number(setting)}
+    for switch in declared.switches:
+        values = list(type(switch.value)) if isinstance(switch.value, Enum) else [False, True]
+        yield from (usual | {switch.name: each} for each in values if each != switch.value)
+
+
+def _number(setting: Setting) -> float | None:
+    number = telling_number(setting.default, int if setting.kind is Kind.INT else float)
+    fits = number >= setting.least and (setting.below is None or number < setting.below)
+    return number if fits else setting.least if setting.default is None else setting.default
+
+
+@dataclass(frozen=True)
+class _Steps:
+    declared: Optimizer
+    fields: Arguments
+    weights: Tensor
+    options: Options
+
+    def on_table(self, guard: Guard) -> int:
+        """Each row is a bag of its own, so every row is updated, by its own gradient."""
+        (rows, width), device = self.weights.shape, guard.device
+        bags = EmbeddingBags([Table(rows, width, dtype=self.weights.dtype)], device=device)
+        bags.weights[0].copy_(self.weights)
+        kind = from_spec(self.declared.rule)
+        optimizer = kind(bags, stochastic_rounding=False, **self.fields)
+        offsets = torch.arange(rows + 1, device=device)
+        for step in range(1, STEPS + 1):
+            gradient = draw(self.weights.shape, self.weights.dtype)
+            before = _copied({"w": bags.weights[0], **self._states(optimizer.table_state(0))})
+            pooled = bags(offsets[:-1], offsets)
+            pooled.backward(gradient.to(pooled))
+            optimizer.step()
+            bags.check()
+            after = {"the weight": bags.weights[0], **self._states(optimizer.table_state(0))}
+            self._compare(step, after, before | {"g": gradient})
+        guard.verify()
+        return 0
+
+    def _states(self, states: Results) -> Results:
+        """One that is per row is a column, so that it broadcasts as it does in the spec."""
+        return {f"state {name}": x[:, None] if x.ndim == 1 else x for name, x in states.items()}
+
+    def _compare(self, step: int, after: Results, before: Results) -> None:
+        try:
+            compare(after, partial(self._reference, step), before, self.options.tolerance)
+        except Mistake as mistake:
+            raise Mistake(f"after step {step}, {mistake}") from None
+
+    def _reference(self, step: int, before: Arguments) -> Results:
+        names = {key: key.removeprefix("state ") for key in before if key.startswith("state ")}
+        state = {name: before[key] for key, name in names.items()}
+        taken = inspect.signature(self.options.reference).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+        offered = {**self.fields, "step": step}
+        named = {name: each for name, each in offered.items() if takes_all or name in taken}
+        weights = self.options.reference(before["w"], before["g"], state, **named)
+        after = {key: torch.as_tensor(state[name]) for key, name in names.items()}
+        return {"the weight": torch.as_tensor(weights)} | {
+            key: each.expand_as(before[key]) for key, each in after.items()
+        }
+
+
+def _copied(tensors: Results) -> Results:
+    return {name: each.detach().to("cpu", copy=True) for name, each in tensors.items()}

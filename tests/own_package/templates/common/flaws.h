@@ -1,0 +1,13 @@
+#pragma once
+
+enum Flaw {
+  kNone,
+  kSkipsTheLastRow,
+  kWritesPastTheEnd,
+  kReadsPastTheEnd,
+  kChangesItsInput,
+  kIsSlightlyOff,
+  kHasAWrongGradient,
+  kAssumes32Lanes,
+  kLacksABarrier,
+};
