@@ -1,4 +1,4 @@
-"""Fused optimizers for `EmbeddingBags`. Each is made from a spec in `genscript/optimizers.py`."""
+"""Optimizers for tables and dense parameters, made from the specs in `genscript/optimizers.py`."""
 
 from kernelgen.genscript.optimizers import BUILT_IN
 from kernelgen.optim.combined import Combined

@@ -5,10 +5,11 @@ They keep only `state` and `param_groups`, so all that a run needs is inside tho
 are not a spec's own have a space in them, which no name in a spec can have.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,20 +22,66 @@ FORMAT = 2
 RULE = "fused rule"  # in each param group: what chooses the kernel
 ROWS = "virtual rows"  # in a virtual table's state: its ids, and each one's states
 COMMIT = "virtual commit"  # in place of those: the commit that has them
-_PROGRESS = {"step count": "step", "rounding seed": "seed", "last sweep": "swept"}
+STEP, SEED = "step count", "rounding seed"
+_PROGRESS = {STEP: "step", SEED: "seed", "last sweep": "swept"}
 _PARTS_OF_1 = ("optimizer", "switches", "stochastic_rounding", "step", "seed", "swept")
+
+
+_Value = TypeVar("_Value")
+
+
+class Key(NamedTuple):
+    """What matches a parameter with its saved state, whichever group either is in."""
+
+    table: str | None  # None for a dense parameter
+    number: int  # of those before it with the same `table`
 
 
 @dataclass
 class Checkpoint:
-    """A state dict of any format. Its mappings are by table name."""
+    """A state dict of any format. Its mappings are by `Key`, or for one module by table name."""
 
     rule: Mapping[str, Any]
     groups: list[dict[str, Any]]
-    states: dict[str, dict[str, Any]]
-    progress: dict[str, Progress]
-    rows: dict[str, Any]
-    commits: dict[str, Any] = field(default_factory=dict)
+    states: dict[Any, dict[str, Any]]
+    progress: dict[Any, Progress]
+    rows: dict[Any, Any]
+    commits: dict[Any, Any] = field(default_factory=dict)
+
+    def of_module(self, keys: Iterable[Key]) -> "Checkpoint":
+        wanted = set(keys)
+
+        def own(found: Mapping[Key, _Value]) -> dict[Any, _Value]:
+            return {key.table: value for key, value in found.items() if key in wanted}
+
+        parts = own(self.states), own(self.progress), own(self.rows), own(self.commits)
+        return Checkpoint(self.rule, self.groups, *parts)
+
+
+def keys_of(groups: Iterable[Mapping[str, Any]]) -> list[list[Key]]:
+    """A group with any table lists under "tables" each one's name, and None for the others."""
+    seen, keys = Counter[str | None](), list[list[Key]]()
+    for group in groups:
+        keys.append([])
+        for table in group.get("tables") or [None] * len(group.get("params", ())):
+            keys[-1].append(Key(table, seen[table]))
+            seen[table] += 1
+    return keys
+
+
+def refuse_other_parameters(saved: list[list[Key]], own: list[list[Key]]) -> None:
+    """Tables are known by name, and dense parameters only by their order."""
+    names = [sorted(k.table for keys in each for k in keys if k.table) for each in (saved, own)]
+    if names[0] != names[1]:
+        refuse_checkpoint([f"it has the tables {names[0]}, not {names[1]}"])
+    counts = [[sum(key.table is None for key in keys) for keys in each] for each in (saved, own)]
+    counts = [list(filter(None, each)) for each in counts]
+    if counts[0] != counts[1]:
+        refuse_checkpoint([f"its groups have {counts[0]} dense parameters, not {counts[1]}"])
+
+
+def flat(states: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    return {f"{owner}.{name}": v for owner, own in states.items() for name, v in own.items()}
 
 
 def describe(rule: Optimizer, stochastic_rounding: bool) -> dict[str, Any]:
@@ -74,26 +121,31 @@ def parse(saved: Mapping[str, Any]) -> Checkpoint:
 
 def _parse_1(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> Checkpoint:
     progress = {
-        table: Progress(step=saved["step"], seed=saved["seed"], swept=swept, states={})
+        Key(table, 0): Progress(step=saved["step"], seed=saved["seed"], swept=swept, states={})
         for table, swept in saved["swept"].items()
     }
     rule = {name: saved[name] for name in ("optimizer", "switches", "stochastic_rounding")}
-    return Checkpoint(rule, groups, dict(saved["state"]), progress, dict(saved.get("rows", {})))
+    states, rows = (
+        {Key(table, 0): value for table, value in saved.get(part, {}).items()}
+        for part in ("state", "rows")
+    )
+    return Checkpoint(rule, groups, states, progress, rows)
 
 
 def _parse_2(saved: Mapping[str, Any], groups: list[dict[str, Any]]) -> Checkpoint:
     found = Checkpoint(groups[0][RULE], groups, {}, {}, {})
-    for group in groups:
-        for key, table in zip(group.get("params", ()), group.get("tables", ()), strict=False):
-            if key in saved["state"]:
-                own = found.states[table] = dict(saved["state"][key])
-                refuse_checkpoint(
-                    [f"{table}.{name} is missing" for name in _PROGRESS if name not in own]
-                )
-                step, seed, swept = (int(own.pop(name)) for name in _PROGRESS)
-                found.progress[table] = Progress(step=step, seed=seed, swept=swept, states={})
-                if ROWS in own:
-                    found.rows[table] = own.pop(ROWS)
-                if COMMIT in own:
-                    found.commits[table] = own.pop(COMMIT)
+    for group, keys in zip(groups, keys_of(groups), strict=True):
+        for listed, key in zip(group.get("params", ()), keys, strict=False):
+            if listed not in saved["state"] or not (key.table or saved["state"][listed]):
+                continue
+            own = found.states[key] = dict(saved["state"][listed])
+            if key.table is None:
+                continue
+            refuse_checkpoint([f"{key.table}.{n} is missing" for n in _PROGRESS if n not in own])
+            step, seed, swept = (int(own.pop(name)) for name in _PROGRESS)
+            found.progress[key] = Progress(step=step, seed=seed, swept=swept, states={})
+            if ROWS in own:
+                found.rows[key] = own.pop(ROWS)
+            if COMMIT in own:
+                found.commits[key] = own.pop(COMMIT)
     return found

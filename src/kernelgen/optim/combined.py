@@ -22,7 +22,7 @@ class Combined(BareOptimizer):
             raise TypeError(f"Combined takes one or more optimizers, got {kinds}")
         self.optimizers, self._is_new = optimizers, True
         fused = [each for each in optimizers if isinstance(each, FusedOptimizer)]
-        tables = {id(p) for each in fused for group in each.param_groups for p in group["params"]}
+        tables = {id(table) for each in fused for table in each.tables}
         kept = [
             (group, [p for p in group["params"] if each in fused or id(p) not in tables])
             for each in optimizers
@@ -30,7 +30,10 @@ class Combined(BareOptimizer):
         ]
         listed = [id(parameter) for _, parameters in kept for parameter in parameters]
         if len(set(listed)) < len(listed):
-            raise ValueError("two of these optimizers hold one parameter, and would both update it")
+            raise ValueError(
+                "two of these optimizers hold one parameter, and would both update it. One of "
+                "kernelgen.optim takes every table that it is given, so give each only its own"
+            )
         for group, parameters in kept:
             if "param_names" in group:
                 names = dict(zip(group["params"], group["param_names"], strict=True))
@@ -59,8 +62,8 @@ class Combined(BareOptimizer):
 
     def update(self) -> None:
         self._is_new = False
-        # A fused optimizer goes first, since it is the one that may raise for a bad id.
-        for each in sorted(self.optimizers, key=lambda each: not isinstance(each, FusedOptimizer)):
+        # Tables go first, since theirs is the optimizer that may raise for a bad id.
+        for each in sorted(self.optimizers, key=lambda each: not _has_tables(each)):
             each.step()
 
     def checkpoint(self) -> dict[str, Any]:
@@ -76,9 +79,9 @@ class Combined(BareOptimizer):
     def restore(self, state_dict: dict[str, Any]) -> None:
         groups, parts = list(state_dict["param_groups"]), []
         for each in self.optimizers:
-            # A fused optimizer takes over the checkpoint's groups, however many there are.
+            # Tables take over the checkpoint's groups, however many there are.
             count = len(each.param_groups)
-            if isinstance(each, FusedOptimizer):
+            if _has_tables(each) and each.param_groups[-1]["params"]:
                 counts = range(1, len(groups) + 1)
                 count = next(
                     (n for n in counts if _size(groups[:n]) >= _size(each.param_groups)), 0
@@ -98,6 +101,10 @@ class Combined(BareOptimizer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Combined, self.optimizers
+
+
+def _has_tables(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, FusedOptimizer) and bool(optimizer.modules)
 
 
 def _size(groups: list[dict[str, Any]]) -> int:

@@ -1,9 +1,11 @@
 """The `torch.optim.Optimizer` that any spec becomes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from copy import deepcopy
-from functools import cache
-from operator import is_not
+from functools import cache, partial
+from itertools import chain
+from operator import is_not, itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -11,34 +13,36 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from kernelgen.embedding.bags import EmbeddingBags
-from kernelgen.embedding.param_groups import ParamGroup
-from kernelgen.embedding.recorder import Recorder
 from kernelgen.embedding.updater import Updater
 from kernelgen.genscript import spec
 from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.rules.model import Optimizer
-from kernelgen.optim import checkpoint, passing_over
+from kernelgen.optim import checkpoint, from_torch, groups
+from kernelgen.optim.dense import DenseParameters
+from kernelgen.optim.groups import Group, Parameters
+from kernelgen.optim.tables import TrainedTables, find_tables, refuse_unlisted, trains_itself
 from kernelgen.runtime.checks import integer
 from kernelgen.runtime.interrupts import uninterrupted
-from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names, wrong_shapes
-from kernelgen.tables.optimizer_state import OptimizerState
+from kernelgen.tables.checkpoint import refuse_checkpoint
 from kernelgen.torch_compat.optimizers import BareOptimizer
-from kernelgen.torch_compat.storage import with_own_storage
 from kernelgen.torch_compat.tracing import is_tracing, never_compiled, only_inlined, refuse_tracing
-from kernelgen.virtual import commit_dicts, state_dicts
-from kernelgen.virtual.rows.virtual import VirtualRows
+
+_params_of = itemgetter("params")
 
 
 class FusedOptimizer(BareOptimizer):
-    """Trains a module's tables, updating only the rows that each batch touched.
+    """Trains dense parameters, and the rows of tables that each batch touched.
 
     Args:
-        bags: the module. An optimizer that was attached to it before is replaced.
-        in_backward: update at the end of backward, and not in `step()`.
+        params: parameters or param groups, as for torch's optimizers, or an `EmbeddingBags`. An
+            optimizer that was attached to any of their tables before is replaced.
+        in_backward: update tables at the end of backward, and not in `step()`.
         scaler: with `in_backward`, the `GradScaler` that scales the loss.
         stochastic_rounding: round fp16 and bf16 results at random, so that small steps add up.
-        seed: of that rounding. By default it is drawn from torch's generator.
+        seed: of that rounding. By default the tables draw theirs from torch's generator, and dense
+            parameters use 0, so that their replicas on other ranks round alike.
         state_dtypes: a type for some states, by name, in place of the derived one.
+        initial_states: a number for some states to start from, by name.
         per_table: for some tables, by index or name, numbers of their own. Each gets a param group.
         max_batches: how many may wait for a step. By default 1,024, or a quarter of the memory.
         fields: the spec's own fields, such as `lr`.
@@ -48,7 +52,7 @@ class FusedOptimizer(BareOptimizer):
 
     def __init__(
         self,
-        bags: EmbeddingBags,
+        params: Parameters = (),
         lr: float | Tensor | None = None,
         *,
         in_backward: bool = False,
@@ -56,94 +60,113 @@ class FusedOptimizer(BareOptimizer):
         stochastic_rounding: bool = True,
         seed: int | None = None,
         state_dtypes: Mapping[str, torch.dtype | str] | None = None,
+        initial_states: Mapping[str, float] | None = None,
         per_table: Mapping[int | str, Mapping[str, Any]] | None = None,
         max_batches: int | None = None,
         **fields: Any,
     ) -> None:
-        if not isinstance(bags, EmbeddingBags):
-            raise TypeError(f"a fused optimizer takes an EmbeddingBags, got {type(bags).__name__}")
+        given = groups.as_groups(fields.pop("bags", params))
         if max_batches is not None:
             max_batches = integer("max_batches", max_batches, least=1)
-        self.bags, engine = bags, bags.engine
-        defaults = self._numbers_from(fields if lr is None else {"lr": lr, **fields})
-        rule = self.declared.configured(fields | defaults, state_dtypes or {})
-        groups = self._checked_groups(rule, self._split(defaults, per_table or {}))
-        engine.refuse_sharding()
-        engine.refresh()
-        with torch.inference_mode(False):
-            layout = engine.store.storage.layout
-            state = OptimizerState(rule, layout, _as_seed(seed), stochastic_rounding)
-        recorder = Recorder(engine.kernels, engine.lock, rule.name, max_batches)
-        self.updater = Updater(recorder, state, engine.cache, in_backward)
-        self.scaler = scaler
-        engine.attach(self.updater)
-        self._configure(rule, groups)
-        self.initialise(defaults)
-        passing_over.install()
+        self._seed = None if seed is None else integer("seed", seed) % 2**63
+        self._in_backward, self._max_batches = in_backward, max_batches
+        self._stochastic_rounding = stochastic_rounding
+        fields = self._checked(fields if lr is None else {"lr": lr, **fields})
+        self._numbers = numbers = self._numbers_from(fields)
+        self._rule = rule = self.declared.configured(
+            fields | numbers, state_dtypes or {}, initial_states
+        )
+        self._check_scaler(scaler)
+        self._scaler, self._tables = scaler, list[TrainedTables]()
+        self._dense = DenseParameters(rule, self._seed or 0)
+        self._groups: list[Group] = []
+        own = [self._complete(group) for group in given]
+        self._arrange(rule, self._split(own, per_table) if per_table else own)()
+        pair = {"betas": (numbers["beta1"], numbers["beta2"])} if groups.has_betas(rule) else {}
+        self.initialise(numbers | pair)
 
     @property
     def rule(self) -> Optimizer:
         """The spec, with its switches and its states' types as they were chosen."""
-        return self.updater.state.rule
+        return self._rule
+
+    @property
+    def modules(self) -> list[EmbeddingBags]:
+        """Those whose tables it trains."""
+        return [each.bags for each in self._tables]
+
+    @property
+    def tables(self) -> list[Tensor]:
+        """Those of its parameters that are tables."""
+        dense = {id(member.parameter) for member in self._dense.members}
+        return [p for group in self._groups for p in group["params"] if id(p) not in dense]
+
+    @property
+    def bags(self) -> EmbeddingBags:
+        """The module whose tables it trains, if there is just one."""
+        return self._only_tables().bags
+
+    @property
+    def updater(self) -> Updater:
+        return self._only_tables().updater
 
     @property
     def scaler(self) -> GradScaler | None:
         """The one by which an update in backward unscales its gradient, and skips an overflow."""
-        return self.updater.scaler
+        return self._scaler
 
     @scaler.setter
     def scaler(self, scaler: GradScaler | None) -> None:
-        if not isinstance(scaler, GradScaler | None):
-            raise TypeError(f"scaler must be a GradScaler, got {type(scaler).__name__}")
-        if scaler is not None and not self.updater.in_backward:
-            raise ValueError(
-                "scaler is for in_backward=True. Otherwise call scaler.step(optimizer)"
-            )
-        self.updater.use_scaler(scaler)
+        self._check_scaler(scaler)
+        self._scaler = scaler
+        for each in self._tables:
+            each.updater.use_scaler(scaler)
 
     @property
     def step_count(self) -> int:
-        """The number of updates so far. Reading it waits for the device."""
-        return int(self.updater.state.clock[0])
+        """The most updates that any parameter has had. Reading it waits for the device."""
+        of_tables = (int(each.updater.state.clock[0]) for each in self._tables)
+        return max([0, *of_tables, *(int(each.step) for each in self._dense.members)])
 
     @step_count.setter
     def step_count(self, count: int) -> None:
-        state = self.updater.state
-        state.clock[0] = state.host_step = integer("step_count", count)
+        count = integer("step_count", count)
+        for each in self._tables:
+            each.updater.state.clock[0] = each.updater.state.host_step = count
+        for member in self._dense.members:
+            member.step.fill_(count)
 
     @property
     def state(self) -> dict[Tensor, dict[str, Any]]:  # type: ignore[override]
         """By parameter, as in torch's optimizers. The dicts are copies, the tensors views."""
-        self._finish_owed()
-        parameters, progress = self.bags.engine.store.parameters(), self.updater.state.progress()
-        return {
-            parameter: {**self.table_state(index), **checkpoint.progress_entries(progress[index])}
-            for index, parameter in enumerate(parameters)
-        }
+        self._follow_groups()
+        states = {member.parameter: member.entries() for member in self._dense.started()}
+        for each in self._tables:
+            states |= each.states()
+        return states
 
     def table_state(self, table: int | str) -> dict[str, Tensor]:
         """A writable view of each state of a table, given its index or name."""
-        self._finish_owed()
-        index, state, cache = (
-            self.bags.table_index(table),
-            self.updater.state,
-            self.bags.engine.cache,
-        )
-        if cache is None or index not in cache.tables:
-            return state.of_rows(index) | state.table_wide(index)
-        if index in cache.host:
-            return cache.row_states(index) | state.table_wide(index)
-        return _TableWideStates(state.table_wide(index))
+        bags, index = _locate(table, self.modules)
+        return self._tables[self.modules.index(bags)].states_of(index)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise TypeError("a fused optimizer trains its tables only; use another for the rest")
+        self._arrange(self._rule, [*self.param_groups, self._complete(param_group)])()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the tables' gradients. A step has already dropped those that it applied."""
-        self.updater.recorder.discard()
+        """The tables' gradients are dropped either way, and a step drops those that it applies."""
+        for each in self._tables:
+            each.updater.recorder.discard()
+        if self._dense.members:
+            self._follow_groups()
+            self._dense.zero_grad(set_to_none)
 
     def has_gradients(self) -> bool:
-        return self.updater.recorder.has_gradients
+        of_dense = (member.parameter.grad is not None for member in self._dense.members)
+        return self._tables_have_gradients() or any(of_dense)
+
+    def unscales(self) -> bool:
+        return not self._tables_have_gradients()
 
     def update(self) -> None:
         return self._update_under_tracer() if is_tracing() else self._update()
@@ -155,41 +178,58 @@ class FusedOptimizer(BareOptimizer):
 
     @only_inlined
     def _update(self) -> None:
-        engine, updater, groups = self.bags.engine, self.updater, self.param_groups
-        if engine.updater is not updater:
-            raise RuntimeError("another optimizer has been attached to these tables since this one")
-        if len(groups) != len(updater.groups) or any(map(is_not, groups, updater.groups)):
-            self._configure(self.rule, self._checked_groups(self.rule, groups))
-        with engine.lock:
-            if engine.store.may_have_changed:
-                engine.refresh()
-            if not engine.store.storage.is_on_host:  # there a lookup raises its own faults
-                engine.forward_pass.faults.poll()
-            updater.step()
+        self._follow_groups()
+        if len(self._tables) == 1 and not self._dense.members:
+            with (tables := self._tables[0]).bags.engine.lock:
+                tables.get_ready()
+                return tables.updater.step()
+        with ExitStack() as stack:
+            for each in self._tables:
+                stack.enter_context(each.bags.engine.lock)
+                each.get_ready()
+            stack.callback(self._dense.forget_gradients)
+            self._dense.get_ready()
+            self._update_together()
+
+    def _update_together(self) -> None:
+        """An exception leaves either none of the step, or all of it with no gradient waiting."""
+        waiting = [each.updater for each in self._tables if each.updater.recorder.has_gradients]
+        codes = [
+            each.fault_code()
+            for each in self._tables
+            if not each.bags.engine.store.storage.is_on_host
+        ]
+        blocked = sum((code.to(codes[0].device) for code in codes[1:]), codes[0]) if codes else None
+        scale, overflow = (vars(self).get(name) for name in ("grad_scale", "found_inf"))
+        overflow = overflow if isinstance(overflow, Tensor) else None  # 0 if there is no gradient
+        update_dense = partial(
+            self._dense.update, self._stochastic_rounding, scale, overflow, blocked
+        )
+        try:
+            for each in self._tables:
+                each.updater.step()
+            update_dense()
+        except BaseException:
+            if not all(each.recorder.has_gradients for each in waiting) or self._dense.has_begun():
+                for updater in waiting:
+                    updater.step()
+                update_dense(resumes=True)
+                self._dense.zero_grad(set_to_none=True)
+            raise
 
     def checkpoint(self) -> dict[str, Any]:
         """States are views, as in torch's own optimizers."""
-        self.bags.check()
-        with self.bags.engine.lock:
-            own, virtual, groups = self.state, self._virtual_tables(), []
-            commits = commit_dicts.save(self.bags.engine.cache)
-            state: dict[int, dict[str, Any]] = {}
-            for group in self.updater.groups:
-                keys = list(range(len(state), len(state) + len(group["params"])))
-                numbers = {name: checkpoint.plain(value) for name, value in group.items()}
-                groups.append(deepcopy(numbers | {"params": keys}))
-                for key, name, parameter in zip(
-                    keys, group["tables"], group["params"], strict=True
-                ):
-                    state[key] = {
-                        field: with_own_storage(value) if isinstance(value, Tensor) else value
-                        for field, value in own[parameter].items()
-                    }
-                    if name in commits:
-                        state[key][checkpoint.COMMIT] = commits[name]
-                    elif name in virtual:
-                        state[key][checkpoint.ROWS] = state_dicts.save_states(virtual[name])
-        return {"format": checkpoint.FORMAT, "state": state, "param_groups": groups}
+        self._follow_groups()
+        own = {member.parameter: member.saved() for member in self._dense.started()}
+        for each in self._tables:
+            own |= each.saved_states()
+        state, saved, first = {}, [], 0
+        for group in self._groups:
+            keys = list(range(first, first := first + len(group["params"])))
+            numbers = {name: checkpoint.plain(value) for name, value in group.items()}
+            saved.append(deepcopy(numbers | {"params": keys}))
+            state |= {key: own[p] for key, p in zip(keys, group["params"], strict=True) if p in own}
+        return {"format": checkpoint.FORMAT, "state": state, "param_groups": saved}
 
     def restore(self, state_dict: dict[str, Any]) -> None:
         """Take over a checkpoint's states and hyper-parameters: all of them, or none."""
@@ -197,153 +237,216 @@ class FusedOptimizer(BareOptimizer):
 
     def checked_load(self, state_dict: Mapping[str, Any]) -> Callable[[], None]:
         """Raises unless the checkpoint fits. Changes nothing until the result is called."""
-        self.bags.check()
-        saved, state = checkpoint.parse(state_dict), self.updater.state
-        if saved.rule["optimizer"] != self.rule.name:
-            refuse_checkpoint([f"it is of {saved.rule['optimizer']}, not {self.rule.name}"])
-        names = [str(table.name) for table in self.bags.tables]
-        grouped = [table for group in saved.groups for table in group.get("tables", ())]
-        # torch's checkpoint tools leave out the state of a parameter that is frozen.
-        trained = self.updater.recorder.trained
-        loaded = [name for at, name in enumerate(names) if name in saved.states or at in trained]
-        for listed, own in ((grouped, names), (saved.states, loaded), (saved.progress, loaded)):
-            if sorted(listed) != sorted(own):
-                refuse_checkpoint([f"it has the tables {sorted(listed)}, not {sorted(own)}"])
-        views, values = (
-            _flat({name: self.table_state(name) for name in loaded}),
-            _flat(saved.states),
-        )
-        shapes = {key: tuple(view.shape) for key, view in views.items()}
-        refuse_checkpoint(wrong_names(views, values) + wrong_shapes(shapes, values))
-        virtual = [rows for name, rows in self._virtual_tables().items() if name in loaded]
-        virtual = [rows for rows in virtual if rows.name not in saved.commits]
-        state_dicts.check_states(virtual, saved.rows)
-        for rows in virtual:
-            rows.check_writable()
-        check_out = commit_dicts.checked_load(self.bags.engine.cache, saved.commits, self.zero_grad)
-        rule = self.rule.configured({**saved.groups[0], **saved.rule.get("switches", {})}, {})
-        groups = self._checked_groups(rule, saved.groups)
-        for name, progress in saved.progress.items():
-            wide = state.table_wide(self.bags.table_index(name))
-            progress["states"] = {each: float(saved.states[name][each]) for each in wide}
-        earlier = self.updater.groups
+        self._follow_groups()
+        earlier = self._groups
+        saved = checkpoint.parse(from_torch.converted(state_dict, self._rule, earlier))
+        if saved.rule["optimizer"] != self._rule.name:
+            refuse_checkpoint([f"it is of {saved.rule['optimizer']}, not {self._rule.name}"])
+        rule = self._rule.configured({**saved.groups[0], **saved.rule.get("switches", {})}, {})
+        if rule.states != self._rule.states:
+            names = [[state.name for state in each.states] for each in (rule, self._rule)]
+            refuse_checkpoint([f"its options call for the states {names[0]}, not {names[1]}"])
+        saved_keys, own_keys = checkpoint.keys_of(saved.groups), checkpoint.keys_of(earlier)
+        checkpoint.refuse_other_parameters(saved_keys, own_keys)
+        own = dict(zip(chain(*own_keys), chain(*map(_params_of, earlier)), strict=True))
+        taken_over = [
+            Group(group | {"params": [own[key] for key in keys]}, rule)
+            for group, keys in zip(saved.groups, saved_keys, strict=True)
+        ]
+        arrange = self._arrange(rule, taken_over)
+        dense_loads = self._dense.checked_loads(rule, saved.states)
 
-        def load_tensors() -> None:
-            for key, view in views.items():
-                view.copy_(values[key])
-            state.resume({self.bags.table_index(name): p for name, p in saved.progress.items()})
-            state.stochastic_rounding = bool(saved.rule["stochastic_rounding"])
-            for group, old in zip(groups, earlier, strict=False):
+        def load_rest() -> None:
+            for load_one in dense_loads:
+                load_one()
+            self._stochastic_rounding = bool(saved.rule["stochastic_rounding"])
+            for group, old in zip(taken_over, earlier, strict=False):
                 group.keep_tensors_of(old)
-            self._configure(rule, groups)
+            arrange()
 
-        def load_rows() -> None:
-            for rows in virtual:
-                state_dicts.load_states(rows, saved.rows[rows.name])
-
-        @uninterrupted
-        def load() -> None:
-            with self.bags.engine.lock, torch.no_grad():
-                check_out()
-                state_dicts.load_together(virtual, load_rows, load_tensors)
-
-        return load
+        load: Callable[[], None] = load_rest
+        for each in self._tables:
+            tables = set(map(id, each.bags.engine.store.parameters()))
+            part = saved.of_module(key for key, parameter in own.items() if id(parameter) in tables)
+            load = partial(each.checked_load(part, each.updater.recorder.discard), load)
+        return uninterrupted(torch.no_grad()(lambda: load()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy trains a copy of the module. Gradients that wait for a step are left behind."""
-        if self.bags.engine.updater is not self.updater:
+        """A copy trains a copy of the parameters. The tables' waiting gradients are left behind."""
+        if not all(each.is_attached for each in self._tables):
             raise RuntimeError("an optimizer that has been replaced cannot be copied")
-        overridden = set(self.rule.states) - set(self.declared.states)
-        options = self.defaults | {
-            "in_backward": self.updater.in_backward,
-            "scaler": self.scaler,
-            "max_batches": self.updater.recorder.max_batches,
-            "seed": self.updater.state.progress()[0]["seed"],
-            "state_dtypes": {state.name: str(state.declared_dtype) for state in overridden},
+        saved, rule = self.checkpoint(), self._rule
+        overridden = set(rule.states) - set(self.declared.declared_states)
+        options = self._numbers | {each.name: each.value for each in rule.switches}
+        options |= {
+            each.name: self._groups[0][each.name] for each in rule.settings if each.is_optional
         }
-        return rebuild, (self.declared.rule, self.bags, options, self.checkpoint())
+        options |= {
+            "in_backward": self._in_backward,
+            "scaler": self._scaler,
+            "max_batches": self._max_batches,
+            "seed": self._seed or 0,  # so that none is drawn; the checkpoint has those in use
+            "state_dtypes": {state.name: str(state.declared_dtype) for state in overridden},
+            "initial_states": {state.name: state.start for state in rule.states},
+        }
+        # A table travels as its module and its index, since a copy of it alone is a plain tensor.
+        found = find_tables(self.tables, self.modules)
+        listed = [[found.get(id(p), p) for p in group["params"]] for group in self._groups]
+        return rebuild, (self.declared.rule, listed, options, saved)
 
-    def _finish_owed(self) -> None:
-        """A sweep that was cut short has yet to set its states."""
-        if (cache := self.bags.engine.cache) is not None and cache.turns.owed:
-            cache.make_ready()
+    def _only_tables(self) -> TrainedTables:
+        if len(self._tables) != 1:
+            raise AttributeError(f"this optimizer has the tables of {len(self._tables)} modules")
+        return self._tables[0]
 
-    def _virtual_tables(self) -> dict[str, VirtualRows]:
-        cache = self.bags.engine.cache
-        return {rows.name: rows for rows in cache.virtual.values()} if cache else {}
+    def _tables_have_gradients(self) -> bool:
+        return any(each.updater.recorder.has_gradients for each in self._tables)
+
+    def _check_scaler(self, scaler: GradScaler | None) -> None:
+        if not isinstance(scaler, GradScaler | None):
+            raise TypeError(f"scaler must be a GradScaler, got {type(scaler).__name__}")
+        if scaler is not None and not self._in_backward:
+            raise ValueError(
+                "scaler is for in_backward=True. Otherwise call scaler.step(optimizer)"
+            )
+
+    def _checked(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        fields, names = (
+            groups.without_betas(fields, self.declared),
+            groups.field_names(self.declared),
+        )
+        if unknown := [name for name in fields if name not in names]:
+            known = ", ".join(names)
+            raise TypeError(f"{self.declared.name} has no option {unknown[0]!r}; it has {known}")
+        return fields
 
     def _numbers_from(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         settings = self.declared.hyper_parameters
-        self._check_names(fields)
         values = {each.name: fields.get(each.name, each.default) for each in settings}
         for setting in settings:
             if values[setting.name] is None and not setting.is_optional:
                 raise TypeError(f"{self.declared.name} needs a value for {setting.name!r}")
         return values
 
-    def _check_names(self, fields: Mapping[str, Any]) -> None:
-        declared = self.declared
-        names = [each.name for each in declared.hyper_parameters]
-        names += [each.name for each in declared.switches]
-        if unknown := [name for name in fields if name not in names]:
-            known = ", ".join(names)
-            raise TypeError(f"{declared.name} has no option {unknown[0]!r}; it has {known}")
+    def _complete(self, given: Mapping[str, Any]) -> Group:
+        """Like torch's optimizers, it passes over tables that come with an optimizer inside."""
+        group = groups.complete(given, self._numbers, self._rule)
+        if isinstance(named := given["params"], EmbeddingBags):
+            group.modules = [named]
+        else:
+            found = find_tables(group["params"])
+            passed = {key for key, (bags, _) in found.items() if trains_itself(bags)}
+            groups.take_out(group, [each for each in group["params"] if id(each) in passed])
+        return group
 
     def _split(
-        self, defaults: dict[str, Any], per_table: Mapping[int | str, Mapping[str, Any]]
-    ) -> list[dict[str, Any]]:
-        """A group for the tables that take the defaults, if any do, then one for each other."""
-        rest, groups = dict.fromkeys(table.name for table in self.bags.tables), []
+        self, own: list[Group], per_table: Mapping[int | str, Mapping[str, Any]]
+    ) -> list[Group]:
+        """The groups that keep any parameter, then one for each of these tables."""
+        named = [bags for group in own for bags in group.modules]
+        found = find_tables(chain(*map(_params_of, own)), named)
+        modules, added = list(dict.fromkeys(bags for bags, _ in found.values())), []
         for table, numbers in per_table.items():
-            self._check_names(numbers)
-            name = self.bags.tables[self.bags.table_index(table)].name
-            if name not in rest:
-                raise ValueError(f"per_table names {name!r} twice")
-            del rest[name]
-            groups.append({**defaults, **numbers, "tables": [name]})
-        return [{**defaults, "tables": [*rest]}, *groups] if rest else groups
+            bags, index = _locate(table, modules)
+            parameter = bags.engine.store.parameters()[index]
+            source = next((g for g in own if id(parameter) in map(id, g["params"])), None)
+            if source is None:
+                problem = "twice" if id(parameter) in found else "but no group holds it"
+                raise ValueError(f"per_table names {bags.tables[index].name!r} {problem}")
+            lists = groups.take_out(source, [parameter])
+            added.append(Group({**source, **self._checked(numbers), **lists}, self._rule))
+            added[-1].modules = source.modules
+        return [group for group in own if group["params"]] + added
 
-    def _checked_groups(
-        self, rule: Optimizer, groups: Sequence[Mapping[str, Any]]
-    ) -> list[ParamGroup]:
-        rows = ([*map(self.bags.table_index, group["tables"])] for group in groups)
-        return [ParamGroup(group, rule, own) for group, own in zip(groups, rows, strict=True)]
+    def _follow_groups(self) -> None:
+        """Libraries replace param groups, and the parameters in them."""
+        current = self.param_groups
+        if (
+            len(current) != len(self._groups)
+            or any(map(is_not, current, self._groups))
+            or (self._dense.members and _differ([*chain(*map(_params_of, current))], self._listed))
+        ):
+            self._arrange(self._rule, current)()
 
-    def _configure(self, rule: Optimizer, groups: list[ParamGroup]) -> None:
-        for group in groups:
-            group[checkpoint.RULE] = checkpoint.describe(
-                rule, self.updater.state.stochastic_rounding
-            )
-        self.updater.configure(rule, groups)
-        vars(self).setdefault("param_groups", [])[:] = groups
+    def _arrange(self, rule: Optimizer, given: Sequence[Mapping[str, Any]]) -> Callable[[], None]:
+        """Checks these groups. The result makes them the optimizer's, and attaches new tables."""
+        own = [each if isinstance(each, Group) else Group(each, rule) for each in given]
+        listed = [*chain(*map(_params_of, own))]
+        if len(set(map(id, listed))) < len(listed):
+            raise ValueError("a parameter is listed twice, so a step would update it twice")
+        found = find_tables(listed, [*(bags for g in own for bags in g.modules), *self.modules])
+        members = self._dense.checked_members(rule, own, found)
+        if self._in_backward and any(member.parameter.requires_grad for member in members):
+            raise ValueError("in_backward is for tables; give dense parameters another optimizer")
+        modules = dict.fromkeys(found[id(each)][0] for each in listed if id(each) in found)
+        for bags in modules:
+            indices = {index for module, index in found.values() if module is bags}
+            refuse_unlisted(bags, sorted(set(range(len(bags.tables))) - indices))
+        new = [bags for bags in modules if bags not in self.modules]
+        added = [self._train(bags, rule, at) for at, bags in enumerate(new, len(self._tables))]
+        for group in own:
+            places = [found.get(id(each)) for each in group["params"]]
+            names = [place and place[0].tables[place[1]].name for place in places]
+            group["tables"] = names if any(names) else []
+
+        def arrange() -> None:
+            for each in added:
+                each.updater.use_scaler(self._scaler)
+                each.attach()
+            self._rule, self._tables = rule, self._tables + added
+            for group in own:
+                group[checkpoint.RULE] = checkpoint.describe(rule, self._stochastic_rounding)
+                group.mirrors, group.modules = [], []
+            for each in self._tables:
+                each.configure(rule, own, found)
+            self._dense.configure(rule, members)
+            self._groups, self._listed = own, listed
+            vars(self).setdefault("param_groups", [])[:] = own
+
+        return arrange
+
+    def _train(self, bags: EmbeddingBags, rule: Optimizer, number: int) -> TrainedTables:
+        if self._seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        else:
+            seed = (self._seed + number) % 2**63
+        options = self._stochastic_rounding, self._in_backward, self._max_batches
+        return TrainedTables(bags, rule, seed, *options)
 
 
-class _TableWideStates(dict[str, Tensor]):
-    def __missing__(self, name: str) -> Tensor:
-        raise KeyError(
-            f"a virtual table has no view of {name!r}. Each row holds its own states: use "
-            "bags.virtual_table(name).read(ids).states"
-        )
+def _differ(these: list[Tensor], those: list[Tensor]) -> bool:
+    return len(these) != len(those) or any(map(is_not, these, those))
 
 
-def _flat(states: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    return {f"{table}.{name}": v for table, own in states.items() for name, v in own.items()}
-
-
-def _as_seed(seed: int | None) -> int:
-    if seed is None:
-        return int(torch.randint(2**62, (), device="cpu"))
-    return integer("seed", seed) % 2**63
+def _locate(table: int | str, modules: Sequence[EmbeddingBags]) -> tuple[EmbeddingBags, int]:
+    if len(modules) != 1:
+        modules = [bags for bags in modules if any(each.name == table for each in bags.tables)]
+    if len(modules) != 1:
+        raise ValueError(f"{len(modules)} of the optimizer's modules have a table named {table!r}")
+    return modules[0], modules[0].table_index(table)
 
 
 def rebuild(
-    rule: type, bags: EmbeddingBags, options: dict[str, Any], saved: dict[str, Any]
+    rule: type,
+    listed: EmbeddingBags | list[list[Any]],
+    options: dict[str, Any],
+    saved: dict[str, Any],
 ) -> FusedOptimizer:
+    """Releases up to 0.4.0 stored a module where this one lists each group's parameters."""
+
+    def parameter(entry: Tensor | tuple[EmbeddingBags, int]) -> Tensor:
+        return entry[0].engine.store.parameters()[entry[1]] if isinstance(entry, tuple) else entry
+
+    params: Parameters
+    if isinstance(listed, EmbeddingBags):
+        params = listed
+    else:
+        params = [{"params": list(map(parameter, entries))} for entries in listed]
     try:
-        optimizer = from_spec(rule)(bags, **options)
+        optimizer = from_spec(rule)(params, **options)
     except SpecError:  # 0.2.0 allowed state types that are now refused. The derived ones are wider
         del options["state_dtypes"]
-        optimizer = from_spec(rule)(bags, **options)
+        optimizer = from_spec(rule)(params, **options)
     optimizer.load_state_dict(saved)
     return optimizer
 
