@@ -165,3 +165,10 @@ def test_a_gradient_is_never_rounded_to_fp8():
     optimizer.zero_grad()
     with pytest.raises(RuntimeError, match=r"'item' is fp8.* tied head"):
         (bags(ids) @ bags.weight.item.float().T).sum().backward()
+
+
+def test_a_virtual_table_takes_initialisers():
+    bags = EmbeddingBags([VirtualTable(64, "item", dtype=FP8)])
+    torch.nn.init.uniform_(bags.weight.item, 1, 2)
+    bags.weight.item.data.mul_(4)
+    assert all_rows(bags).unique().tolist() == [4 + half / 2 for half in range(9)]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from kernelgen.tables.first_weights import Distribution
 from kernelgen.tables.parameter import TableParameter
+from kernelgen.tables.table import FP8
 from kernelgen.torch_compat.subclasses import tree_leaves, without_overrides
 from kernelgen.torch_compat.tracing import is_inside_compiler, never_compiled, only_inlined
 
@@ -143,7 +144,7 @@ def _run(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -
     for link in _links(subject if writes else keywords.get("out")):
         rows = link.rows() if link.is_view else None
         if rows is not None and _is_initialiser(name, subject, (arguments, keywords)):
-            call()  # torch checks the arguments
+            _check_initialiser(function, subject, arguments, keywords)
             given = {_KEYWORDS.get(key, key): x for key, x in keywords.items() if key != "tensor"}
             rows.initialise(partial(_changed, name, arguments[1:], given), name)
             return subject
@@ -165,6 +166,17 @@ def _is_initialiser(name: str, subject: object, arguments: object) -> bool:
     tensors = [each for each in tree_leaves(arguments) if isinstance(each, Tensor)]
     others = [each for each in tensors if each.numel() != 1]
     return name in _INITIALISERS and len(others) == 1 and others[0] is subject
+
+
+def _check_initialiser(
+    function: Any, subject: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> None:
+    """torch checks the arguments. It has no samplers for fp8, so it is shown fp32 instead."""
+    shown = subject.float() if subject.dtype is FP8 else subject
+    if arguments:
+        function(shown, *arguments[1:], **keywords)
+    else:
+        function(**{**keywords, "tensor": shown})
 
 
 def _is_empty_step(name: str, arguments: Sequence[Any]) -> bool:
