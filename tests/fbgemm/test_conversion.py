@@ -17,17 +17,18 @@ def their_converter():
 
 
 @pytest.mark.parametrize(("kind", "error"), [("INT8", 0.03), ("FP16", 0.004), ("FP8", 0.3)])
-def test_a_converted_model_answers_as_the_trained_one(kind, error):
-    trained = split(feature_table_map=[1, 0, 1], pooling_mode="MEAN", table_names=["a", "b"])
+def test_a_converted_model_answers_as_the_trained_one(hardware, kind, error):
+    options = {"feature_table_map": [1, 0, 1], "pooling_mode": "MEAN", "table_names": ["a", "b"]}
+    trained = split(hardware, ("DEVICE", "MANAGED_CACHING"), **options)
     dense = fbgemm.DenseTableBatchedEmbeddingBagsCodegen(SHAPES, [1, 0, 1], use_cpu=True)
-    dense.init_embedding_weights_uniform(-0.3, 0.3)
+    dense.to(hardware).init_embedding_weights_uniform(-0.3, 0.3)
     model = nn.Sequential(trained, nn.Sequential(dense, trained))
     config = fbgemm.FP8QuantizationConfig(3, 5)
     converter = SplitEmbInferenceConverter(SparseType[kind], None, quantization_config=config)
     assert converter.convert_model(model) is model
     assert model[1][1] is model[0] and model[0].feature_names == ["a", "b"]
     assert {spec[3].name for spec in model[0].embedding_specs} == {kind}
-    inputs = sample([30, 9, 30], 6, torch.device("cpu"))
+    inputs = sample([30, 9, 30], 6, hardware)
     for before, after in ((trained, model[0]), (dense, model[1][0])):
         torch.testing.assert_close(after(*inputs).float(), before(*inputs), atol=error, rtol=0)
     assert type(converter.convert_model(trained)) is type(model[0])

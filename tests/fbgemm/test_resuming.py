@@ -1,6 +1,7 @@
 """A run that resumes from a checkpoint gives the bits of one that was never interrupted."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -13,14 +14,14 @@ from tests.quantized.oracle import sample
 PROGRESS = ("iter", "rounding_seed", "last_sweep", "largest_counter")
 
 
-def batch(step):
+def batch(step, device):
     torch.manual_seed(step)
-    return sample([9, 30], 4, torch.device("cpu"))
+    return sample([9, 30], 4, device)
 
 
 def run(module, steps):
     for step in steps:
-        module(*batch(step)).sin().sum().backward()
+        module(*batch(step, module.current_device)).sin().sum().backward()
 
 
 def held_by(module):
@@ -38,13 +39,15 @@ def natively(module, resumed):
 
 @pytest.mark.parametrize("load", [through_the_adapter, natively])
 @pytest.mark.parametrize("options", RESUMED_OPTIONS)
-def test_a_resumed_run_has_the_same_bits(options, load):
+@pytest.mark.parametrize("location", ["DEVICE", "MANAGED_CACHING"])
+def test_a_resumed_run_has_the_same_bits(hardware, location, options, load):
+    make = partial(split, hardware, ("DEVICE", location), **RESUMED_OPTIONS[options])
     torch.manual_seed(1)
-    module = split(**RESUMED_OPTIONS[options])
+    module = make()
     run(module, range(5))
-    module(*batch(5))  # it sweeps, and then its update never comes
+    module(*batch(5, hardware))  # it sweeps, and then its update never comes
     torch.manual_seed(2)
-    resumed = split(**RESUMED_OPTIONS[options])
+    resumed = make()
     load(module, resumed)
     for each in (module, resumed):
         run(each, range(5, 9))
