@@ -97,6 +97,8 @@ def test_an_assignment_takes_effect_or_is_refused():
     with pytest.raises(NotImplementedError, match="stochastic_rounding"):
         ours.optimizer_args = ours.optimizer_args._replace(eps=1.0, stochastic_rounding=False)
     assert ours.optimizer_args.eps == 3
+    with pytest.raises(AttributeError, match="set_learning_rate"):
+        ours.learning_rate_tensor = torch.tensor(0.5)
     dense = fbgemm.DenseTableBatchedEmbeddingBagsCodegen([(9, 4)], use_cpu=True)
     for module, name in product((ours, dense), ("pooling_mode", "output_dtype")):
         with pytest.raises(AttributeError, match=f"{name} cannot be changed"):
@@ -114,3 +116,15 @@ def test_a_later_weight_decay_acts_as_it_would_have_from_the_start(optimizer, mo
     later.update_hyper_parameters({"weight_decay": 0.5})
     train([later, first])
     assert_same(later, first)
+
+
+def test_the_helpers_of_the_enums_answer_as_fbgemms_do():
+    for name in ("DEFAULT_SCALE_BIAS_SIZE_IN_BYTES", "ELEMENT_SIZE", "INT8_EMB_ROW_DIM_OFFSET"):
+        assert getattr(fbgemm, name) == getattr(real, name)
+    assert fbgemm.EmbeddingSpecInfo.__members__ == real.EmbeddingSpecInfo.__members__
+    assert fbgemm.EmbeddingLocation.str_values() == real.EmbeddingLocation.str_values()
+    for case in product((CPU, torch.device("cuda")), (0, 0.5, 1)):
+        assert fbgemm.get_new_embedding_location(*case) == real.get_new_embedding_location(*case)
+    for kind, key in product(("FP8", "INT8"), ("exponent_bits", "exponent_bias", "max_position")):
+        ours, theirs = (each.SparseType[kind].default_config() for each in (fbgemm, real))
+        assert ours.get(key) == theirs.get(key)

@@ -8,6 +8,7 @@ from kernelgen.fbgemm.enums import (
     ComputeDevice,
     CounterWeightDecayMode,
     EmbeddingLocation,
+    EmbeddingSpecInfo,
     EmbOptimType,
     GradSumDecay,
     LearningRateMode,
@@ -23,16 +24,18 @@ from kernelgen.fbgemm.options import (
     CowClipDefinition,
     EmainplaceModeDefinition,
     EnsembleModeDefinition,
-    FP8QuantizationConfig,
     GlobalWeightDecayDefinition,
     MultiPassPrefetchConfig,
-    QuantizationConfig,
     RecordCacheMetrics,
     RESParams,
     TailIdThreshold,
     UserEnabledConfigDefinition,
 )
+from kernelgen.fbgemm.quantization_config import FP8QuantizationConfig, QuantizationConfig
 from kernelgen.fbgemm.sizes import (
+    DEFAULT_SCALE_BIAS_SIZE_IN_BYTES,
+    ELEMENT_SIZE,
+    INT8_EMB_ROW_DIM_OFFSET,
     align_to_cacheline,
     round_up,
     rounded_row_size_in_bytes,
@@ -44,8 +47,12 @@ from kernelgen.tables.tiers import BackendType
 
 OptimType = EmbOptimType
 get_available_compute_device = ComputeDevice.get_available
+get_new_embedding_location = EmbeddingLocation.from_device_and_clf
 
 __all__ = [
+    "DEFAULT_SCALE_BIAS_SIZE_IN_BYTES",
+    "ELEMENT_SIZE",
+    "INT8_EMB_ROW_DIM_OFFSET",
     "BackendType",
     "BoundsCheckMode",
     "CacheAlgorithm",
@@ -58,6 +65,7 @@ __all__ = [
     "EmainplaceModeDefinition",
     "EmbOptimType",
     "EmbeddingLocation",
+    "EmbeddingSpecInfo",
     "EnsembleModeDefinition",
     "FP8QuantizationConfig",
     "GlobalWeightDecayDefinition",
@@ -80,6 +88,7 @@ __all__ = [
     "WeightDecayMode",
     "align_to_cacheline",
     "get_available_compute_device",
+    "get_new_embedding_location",
     "round_up",
     "rounded_row_size_in_bytes",
     "unpadded_row_size_in_bytes",

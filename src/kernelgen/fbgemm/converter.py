@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from kernelgen.fbgemm.enums import EmbeddingLocation, SparseType
 from kernelgen.fbgemm.inference import IntNBitTableBatchedEmbeddingBagsCodegen
-from kernelgen.fbgemm.options import QuantizationConfig
+from kernelgen.fbgemm.quantization_config import QuantizationConfig
 from kernelgen.quantized.convert import encoded_rows, remapping_of, write_rows
 from kernelgen.quantized.encoding import VALUES_AT_ONCE
 from kernelgen.torch_compat.modules import submodules_of

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import torch
 
+from kernelgen.fbgemm.quantization_config import FP8QuantizationConfig, QuantizationConfig
+
 
 class _Named(Enum):
     @classmethod
@@ -100,6 +102,9 @@ class SparseType(_Named):
     def is_float(self) -> bool:
         return "F" in self.name
 
+    def default_config(self) -> QuantizationConfig:
+        return FP8QuantizationConfig(4, 7) if self is SparseType.FP8 else QuantizationConfig()
+
 
 _DTYPES = {
     "FP32": torch.float32,
@@ -125,6 +130,33 @@ class EmbeddingLocation(_Numbered):
     MANAGED_CACHING = 2
     HOST = 3
     MTIA = 4
+
+    @classmethod
+    def str_values(cls) -> list[str]:
+        return [each.name.lower() for each in cls]
+
+    @classmethod
+    def from_device_and_clf(
+        cls, device: torch.device, cache_load_factor: float
+    ) -> "EmbeddingLocation":
+        """Where a table goes if that share of its rows is to be on the device."""
+        if not 0 <= cache_load_factor <= 1:
+            raise ValueError(f"cache_load_factor must be from 0 to 1, got {cache_load_factor!r}")
+        if device.type == "cpu":
+            return cls.HOST
+        if 0 < cache_load_factor < 1:
+            return cls.MANAGED_CACHING
+        return cls.DEVICE if cache_load_factor else cls.MANAGED
+
+
+class EmbeddingSpecInfo(_Numbered):
+    """The positions within one of a quantized module's `embedding_specs`."""
+
+    feature_names = 0
+    rows = 1
+    dims = 2
+    sparse_type = 3
+    embedding_location = 4
 
 
 class ComputeDevice(_Numbered):

@@ -4,7 +4,7 @@ Those of the optimizers can be hashed, since TorchRec groups tables by their `fu
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kernelgen.fbgemm.enums import CounterWeightDecayMode, GradSumDecay, LearningRateMode, StepMode
 
@@ -82,26 +82,6 @@ class RESParams:
     table_names: list[str] = field(default_factory=list)
     table_offsets: list[int] = field(default_factory=list)
     table_sizes: list[int] = field(default_factory=list)
-
-
-class QuantizationConfig:
-    def get(self, name: str) -> Any:
-        return -1
-
-
-class FP8QuantizationConfig(QuantizationConfig):
-    def __init__(self, exponent_bits: int, exponent_bias: int) -> None:
-        power = 2**exponent_bits - 2 - exponent_bias
-        self.config = {
-            "exponent_bits": exponent_bits,
-            "exponent_bias": exponent_bias,
-            "max_position": 2**power * (2 - 2 ** (exponent_bits - 7)),
-        }
-
-    def get(self, name: str) -> Any:
-        if name not in self.config:
-            raise RuntimeError(f"an FP8QuantizationConfig has {list(self.config)}, not {name!r}")
-        return self.config[name]
 
 
 class OptimizerArgs(NamedTuple):

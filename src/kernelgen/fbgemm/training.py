@@ -61,6 +61,7 @@ from kernelgen.tables.table import FP8, HostTable, Table
 from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks, submodules_of
 
 _HYPER_PARAMETERS = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
+_NO_RATE_TENSOR = "there is no learning_rate_tensor; use get_learning_rate and set_learning_rate"
 
 
 class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule, Logged):
@@ -321,6 +322,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule, Logged
         if name in LAYOUT_KEYS:
             values = table_layout(self.embedding_specs, self.feature_table_map)[name]
             return values if name == "feature_dims" else values.to(self.current_device)
+        if name == "learning_rate_tensor":
+            raise AttributeError(_NO_RATE_TENSOR)
         if (prefix := flat_member(name)) is None:
             return super().__getattr__(name)
         if name == "weights_dev" and self.fused is None:
@@ -331,6 +334,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule, Logged
             raise AttributeError(f"this optimizer has no {prefix}") from None
         found = flat_buffers.member(name, flat, self.feature_table_map)
         return mapped(found, self.current_device) if name.endswith(("_dev", "_uvm")) else found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "learning_rate_tensor":
+            raise AttributeError(_NO_RATE_TENSOR)
+        super().__setattr__(name, value)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         refuse_foreign_tools()
