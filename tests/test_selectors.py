@@ -43,7 +43,7 @@ def test_a_selector_as_people_type_it():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("sort", "must start with one of delta_rule, embedding"),
+        ("sort", "must start with one of delta_rule, .*embedding"),
         ("embedding.srot", "'srot' is none of sort"),
         ("embedding.Lookup(", "was never closed"),
         ("embedding.Lookup()", "missing 1 required .* 'weights'"),
