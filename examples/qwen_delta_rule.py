@@ -12,7 +12,7 @@ from kernelgen import delta_rule
 VOCABULARY = 256
 
 
-def tiny_model(architecture: str = "qwen3_5_text", **overrides: int) -> nn.Module:
+def tiny_model(architecture: str = "qwen3_5_text", **overrides: object) -> nn.Module:
     config = AutoConfig.for_model(
         architecture,
         vocab_size=VOCABULARY,
