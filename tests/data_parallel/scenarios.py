@@ -5,6 +5,7 @@ import copy
 import weakref
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -32,6 +33,7 @@ from tests.data_parallel.models import (
     samples_of,
     state_of,
 )
+from tests.fbgemm.small_modules import split
 
 SAMPLE = [[[1], [2], [3]]]
 
@@ -336,9 +338,9 @@ def a_resumed_run_gives_the_same_bits():
     torch.testing.assert_close(train(resumed, resumeds, (3, 4)), expected, rtol=0, atol=0)
 
 
-def sparse_gradients_are_averaged():
-    model = Model(sparse=True)
-    wrapped, twin = DistributedDataParallel(model), Model()
+def sparse_gradients_are_averaged(device="cpu"):
+    model = Model(sparse=True, device=device)
+    wrapped, twin = DistributedDataParallel(model), Model(device=device)
     twin.load_state_dict(model.state_dict())
     for turn in range(4):
         wrapped(samples_of(dist.get_rank(), turn)).backward()
@@ -348,6 +350,39 @@ def sparse_gradients_are_averaged():
             plain_step(each, torch.optim.SGD(each.parameters(), lr=0.1), lambda: None)
     assert_same_bits(state_of(model))
     torch.testing.assert_close(state_of(model), state_of(twin))
+
+
+def what_nccl_cannot_take_goes_another_way():
+    """These are the paths of a GPU."""
+    with mock.patch("kernelgen.embedding.data_parallel._is_on_accelerator", lambda _: True):
+        sparse_gradients_are_averaged()
+        compare(cached_model, passes=2, step=clipped_step)
+        compare(cached_model, wrap=replicate, fuses_first=True)
+        for syncs in (True, False):
+            (model := cached_model()).bags.weights["item"].fill_(dist.get_rank())
+            wrapped = DistributedDataParallel(model, init_sync=syncs)
+            assert "bags.weight.item" in wrapped.parameters_to_ignore
+            assert not hasattr(model, "_ddp_params_and_buffers_to_ignore")
+            assert (model.bags.weights["item"] == (0 if syncs else dist.get_rank())).all()
+
+
+def fbgemms_modules_stay_in_step(device="cpu"):
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+
+    class Tables(nn.ModuleList):
+        def forward(self, ids):
+            return self[1](self[0](ids, torch.arange(3, device=device))).sum()
+
+    for location, optimizer in (("MANAGED_CACHING", "EXACT_SGD"), ("DEVICE", "NONE")):
+        options = {"optimizer": optimizer, "learning_rate": ranks}
+        tables = split(device, (location, "DEVICE"), [(ranks, 1), (0, 1)], **options)
+        model = Tables([tables, nn.Linear(2, 1, device=device)])
+        nn.init.ones_(model[1].weight)
+        tables.init_embedding_weights_uniform(rank, rank)
+        wrapped = DistributedDataParallel(model)
+        wrapped(torch.tensor([rank, 0], device=device)).backward()
+        torch.optim.SGD(model.parameters(), lr=ranks).step()
+        assert tables.split_embedding_weights()[0].tolist() == [[-1]] * ranks
 
 
 def an_optimizer_may_come_after_dense_steps():

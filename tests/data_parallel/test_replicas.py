@@ -21,6 +21,8 @@ TRAINING = (
     scenarios.one_ranks_overflow_skips_every_step,
     scenarios.gradients_follow_torchs,
     scenarios.sparse_gradients_are_averaged,
+    scenarios.what_nccl_cannot_take_goes_another_way,
+    scenarios.fbgemms_modules_stay_in_step,
     scenarios.a_subgroup_keeps_to_itself,
 )
 HABITS = (
@@ -76,12 +78,11 @@ def test_one_rank_exchanges_through_its_devices_backend(hardware, one_rank):
     dense, cached = models.dense_tables(), models.cached_tables()
     clipped = {"passes": 2, "step": models.clipped_step}
     quiet = {"passes": 2, "no_sync": scenarios.without_sync}
-    for tables in (dense, [cached[0], dense[1]]):
+    for tables in (dense, cached):
         compare(making(tables), **clipped)
         compare(making(tables, pooling="max"), fuses_first=True, **clipped)
         compare(making(tables, weighs=True), wrap=replicate, **quiet)
         compare(making(tables), lambda bags: optim.SGD(bags, lr=0.1, in_backward=True))
-    for tables in (dense, cached):
         step = scenarios.clipped_beside_shards
         compare(making(tables), wrap=scenarios.with_fsdp, step=step, **quiet)
 
@@ -90,6 +91,14 @@ def test_one_rank_exchanges_through_its_devices_backend(hardware, one_rank):
     with pytest.raises(IndexError, match="id 30 "):
         wrapped([[[30], [], []]]).backward()
     assert not optimizer.has_gradients()
+
+
+def test_one_rank_takes_sparse_gradients(hardware, one_rank):
+    scenarios.sparse_gradients_are_averaged(hardware)
+
+
+def test_one_rank_takes_fbgemms_modules(hardware, one_rank):
+    scenarios.fbgemms_modules_stay_in_step(hardware)
 
 
 def test_replicate_tables_needs_a_module_with_tables():

@@ -2,21 +2,28 @@
 
 Their reducer would wait for a dense gradient of each table. Fused tables are taken out of it, and
 kept in step by `Replicas`. The optimizer may be attached before or after the model is wrapped.
+NCCL takes neither the host's tensors nor sparse ones, so those go their own ways too.
 """
 
 import weakref
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from kernelgen.embedding.engine import Engine
+from kernelgen.embedding.exchange import average_bucket, broadcast
 from kernelgen.embedding.replicas import Replicas, engines_of
-from kernelgen.torch_compat.data_parallel import Wrapper, watch_wrappers
+from kernelgen.tables.parameter import HostParameter
+from kernelgen.torch_compat.data_parallel import Wrapper, hide_from_wrappers, watch_wrappers
 
 
 class _WrappedTables:
-    def __init__(self, wrapper: Wrapper, engines: Sequence[Engine]) -> None:
+    def __init__(
+        self, wrapper: Wrapper, engines: Sequence[Engine], sparse: Sequence[Engine]
+    ) -> None:
+        self._gathered = [engine for engine in sparse if _is_on_accelerator(engine)]
         self._wrapper, self._engines, self._replicas = wrapper, engines, Replicas(wrapper.group)
         self._fused: list[Engine] | None = None
         managed = set(map(id, wrapper.parameters))
@@ -32,6 +39,8 @@ class _WrappedTables:
             trained = [engine for engine in self._leave_out_fused() if engine.has_trained_table()]
             for engine in trained:
                 self._refuse_drift(engine)
+            if any(engine.updater is None for engine in self._gathered):
+                self._wrapper.reduce_with(average_bucket)
             self._replicas.before_forward(trained, self._wrapper.synchronizes)
 
     def after_forward(self, output: object) -> None:
@@ -82,6 +91,26 @@ _refusals: "weakref.WeakKeyDictionary[nn.Module, _Refusal]" = weakref.WeakKeyDic
 
 def install() -> None:
     watch_wrappers(_watch, _meet_unknown)
+    hide_from_wrappers(_off_device, _share_tables)
+
+
+def _is_on_accelerator(engine: Engine) -> bool:
+    return engine.store.device.type != "cpu"
+
+
+def _off_device(parameters: list[Tensor]) -> list[Tensor]:
+    """The host tables of modules on an accelerator, if the wrapper has anything else to train."""
+    if all(isinstance(each, HostParameter) or not each.requires_grad for each in parameters):
+        return []
+    host = [each for each in parameters if isinstance(each, HostParameter)]
+    engines = filter(_is_on_accelerator, engines_of(host))
+    found = {id(each) for engine in engines for each in engine.store.parameters()}
+    return [each for each in host if id(each) in found]
+
+
+def _share_tables(tables: list[Tensor], group: dist.ProcessGroup) -> None:
+    for table in tables:
+        broadcast(table.data, engines_of([table])[0].store.device, group)
 
 
 def _meet_unknown(wrapper: nn.Module, parameters: list[Tensor], changed: str) -> None:
@@ -95,9 +124,11 @@ def _watch(wrapper: Wrapper) -> _WrappedTables | None:
     """A wrapper that has no tables, or ignores them all as TorchRec's does, is left as it is."""
     if not (engines := engines_of(wrapper.parameters)):
         return None
-    sparse: list[Tensor] = []
-    for module in wrapper.module.modules():
-        if isinstance(engine := vars(module).get("engine"), Engine) and vars(module).get("sparse"):
-            sparse += engine.store.parameters()
-    wrapper.expect_sparse(sparse)
-    return _WrappedTables(wrapper, engines)
+    sparse = [
+        engine
+        for module in wrapper.module.modules()
+        if isinstance(engine := vars(module).get("engine"), Engine)
+        and getattr(module, "sparse", False)
+    ]
+    wrapper.expect_sparse([each for engine in sparse for each in engine.store.parameters()])
+    return _WrappedTables(wrapper, engines, sparse)

@@ -22,6 +22,7 @@ _PARTS = ("entries", "routes", "winners", "ids")
 _TYPES = (torch.int64, torch.int32, *FLOAT_TYPES)
 _WORD = 8  # bytes. Every tensor starts at a multiple of it
 _ABSENT = -1
+_BROADCAST_VALUES = 1 << 26  # at a time, since a host table's pass through the device
 
 
 def gather(own: Tensor, group: dist.ProcessGroup | None) -> Tensor:
@@ -29,6 +30,42 @@ def gather(own: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     gathered = own.new_empty(dist.get_world_size(group), *own.shape)
     dist.all_gather(list(gathered), own, group)
     return gathered
+
+
+def broadcast(tensor: Tensor, device: torch.device, group: dist.ProcessGroup | None) -> None:
+    """Give it the first rank's values, by way of `device`."""
+    for part in torch.split(tensor.view(-1), _BROADCAST_VALUES):
+        moved = part.to(device)
+        dist.broadcast(moved.view(torch.uint8), group=group, group_src=0)  # gloo has no fp8
+        part.copy_(moved)
+
+
+def average_bucket(
+    group: dist.ProcessGroup,
+    bucket: dist.GradBucket,  # type: ignore[name-defined]
+) -> torch.futures.Future[Tensor]:
+    """A communication hook for DDP. It gathers a sparse gradient, which NCCL cannot reduce."""
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+    if not (own := bucket.buffer()).is_sparse:
+        return allreduce_hook(group, bucket)
+    own = own.coalesce()
+    counts = gather(torch.tensor(len(own.values()), device=own.device), group).tolist()
+    rows, values = (_joined(each, counts, group) for each in (own.indices()[0], own.values()))
+    average = torch.sparse_coo_tensor(
+        rows[None], values.div_(len(counts)), own.shape, check_invariants=False
+    )
+    future: torch.futures.Future[Tensor] = torch.futures.Future()
+    future.set_result(average)
+    return future
+
+
+def _joined(own: Tensor, counts: list[int], group: dist.ProcessGroup) -> Tensor:
+    """Every rank's tensor, one after another. `counts` are their lengths."""
+    padded = own.new_empty(max(counts), *own.shape[1:])
+    padded[: len(own)] = own
+    parts = zip(gather(padded, group), counts, strict=True)
+    return torch.cat([part[:count] for part, count in parts])
 
 
 class Message:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from kernelgen.embedding.engine import Engine
-from kernelgen.embedding.exchange import Message, gather
+from kernelgen.embedding.exchange import Message, broadcast, gather
 from kernelgen.embedding.updater import Updater
 from kernelgen.runtime.devices import is_capturing
 from kernelgen.runtime.faults import FaultRecord
@@ -27,7 +27,6 @@ from kernelgen.torch_compat.modules import parameters_of
 from kernelgen.torch_compat.tracing import never_compiled, only_inlined
 from kernelgen.virtual.rows.virtual import VirtualRows
 
-_BROADCAST_VALUES = 1 << 26  # at a time, since a host table's pass through the device
 _ROW_POLICY = attrgetter("eviction", "unknown_ids", "admit_after", "admission_bytes")
 
 
@@ -150,10 +149,7 @@ def _start_alike(engine: Engine, updater: Updater, group: dist.ProcessGroup | No
         elif index not in virtual:
             shared += parameter.data, *state.of_rows(index).values()
     for tensor in shared:
-        for part in torch.split(tensor.view(-1), _BROADCAST_VALUES):
-            moved = part.to(store.device)
-            dist.broadcast(moved.view(torch.uint8), group=group, group_src=0)  # gloo has no fp8
-            part.copy_(moved)
+        broadcast(tensor, store.device, group)
 
 
 def _checksum(rows: VirtualRows) -> int:

@@ -151,6 +151,10 @@ class FlatBags(nn.Module):
         return self.weights.device
 
     @property
+    def sparse(self) -> bool:
+        return self._sparse
+
+    @property
     def skipped_ids(self) -> int:
         return self.engine.forward_pass.faults.skipped
 

@@ -29,6 +29,11 @@ _ATTRIBUTES = (
     "mixed_precision",
     "require_backward_grad_sync",
 )
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
+
+
+class _HiddenName(str):
+    """Of a parameter that the wrapper ignores, although it is to be kept in step."""
 
 
 class Wrapper:
@@ -72,6 +77,11 @@ class Wrapper:
         """torch only does so for its own embedding modules. Call it before `leave_out`."""
         sparse, known = set(map(id, parameters)), zip(self._reduced, self._are_sparse, strict=True)
         self._are_sparse = [is_sparse or id(each) in sparse for each, is_sparse in known]
+
+    def reduce_with(self, hook: Callable[..., object]) -> None:
+        """Make it the communication hook, unless there is one. Its state is the group."""
+        if not self._wrapper._comm_hooks:
+            self._wrapper.register_comm_hook(self.group, hook)
 
     def leave_out(self, parameters: Collection[Tensor]) -> None:
         """Build a reducer for all the others, unless the present one is that."""
@@ -121,6 +131,37 @@ def watch_wrappers(watch: _Watch, meet_unknown: _MeetUnknown) -> None:
         if not callable(method) or [*inspect.signature(method).parameters] != expected.split():
             return _report_wrappers(meet_unknown, name)
     _replace_methods(watch, meet_unknown)
+
+
+def hide_from_wrappers(
+    choose: Callable[[list[Tensor]], list[Tensor]], share: Callable[[list[Tensor], Any], None]
+) -> None:
+    """A wrapper refuses parameters on two kinds of device, so it is not shown those of `choose`.
+
+    Where it would have broadcast them, `share` gets them and its group.
+    """
+    initialise = _ddp.__init__
+
+    @wraps(initialise)
+    def construct(wrapper: Any, module: nn.Module, *arguments: Any, **keywords: Any) -> None:
+        if not (hidden := choose(_parameters_in_step(module))):
+            initialise(wrapper, module, *arguments, **keywords)
+            return
+        chosen, had = set(map(id, hidden)), vars(module).get(_IGNORED)
+        names = [name for name, each in module.named_parameters() if id(each) in chosen]
+        names += [f".{name}" for name in names]  # its reducer's name for one of the root's own
+        vars(module)[_IGNORED] = [*getattr(module, _IGNORED, ()), *map(_HiddenName, names)]
+        try:
+            initialise(wrapper, module, *arguments, **keywords)
+        finally:
+            del vars(module)[_IGNORED]
+            if had is not None:
+                vars(module)[_IGNORED] = had
+        given = inspect.signature(initialise).bind(wrapper, module, *arguments, **keywords)
+        if given.arguments.get("init_sync", True):
+            share(hidden, wrapper.process_group)
+
+    _ddp.__init__ = construct
 
 
 def _report_wrappers(meet_unknown: _MeetUnknown, changed: str) -> None:
@@ -186,7 +227,7 @@ def _replace_methods(watch: _Watch, meet_unknown: _MeetUnknown) -> None:
 
 
 def _parameters_in_step(module: nn.Module) -> list[Tensor]:
-    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    ignored = {name for name in getattr(module, _IGNORED, ()) if not isinstance(name, _HiddenName)}
     return [each for name, each in module.named_parameters() if name not in ignored]
 
 

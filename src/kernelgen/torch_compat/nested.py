@@ -40,7 +40,7 @@ def _around(values: Tensor, offsets: Tensor, known_lengths: dict[str, Tensor]) -
     """Not as a view of the values, which takes torch two to four times as long to make."""
     if values.requires_grad:
         return _nest(values, offsets, known_lengths)
-    return NestedTensor(values, offsets, _metadata_cache=known_lengths)  # type: ignore[no-untyped-call]
+    return NestedTensor(values, offsets, _metadata_cache=known_lengths)
 
 
 class _Nest(torch.autograd.Function):
@@ -49,7 +49,7 @@ class _Nest(torch.autograd.Function):
         return _around(values.detach(), offsets, known)
 
     @staticmethod
-    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return gradient.values(), None, None
 
 
