@@ -50,9 +50,9 @@ def swiglu(gate: Rows, up: Rows) -> Value:
 
 def cross_entropy(logits: Rows, labels: PerRow, ignore_index: int = -100) -> Value:
     """Each row's loss. It is 0 where the label is `ignore_index`."""
-    shifted = logits - spec.detach(spec.max(logits))
-    picked = spec.sum(spec.where(spec.column == labels, shifted, 0))
-    loss = spec.log(spec.sum(spec.exp(shifted))) - picked
+    largest = spec.detach(spec.max(logits))
+    picked = spec.sum(spec.where(spec.column == labels, logits, 0))
+    loss = spec.log(spec.sum(spec.exp(logits - largest))) - (picked - largest)
     is_column = (labels >= 0) & (labels < spec.width) & (labels == spec.floor(labels))
     is_ignored = labels == ignore_index
     is_valid = is_column | is_ignored

@@ -13,14 +13,19 @@ from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.faults import FAULT_ARGUMENT, FaultCodes
 from kernelgen.genscript.hashing import hash_spec
 from kernelgen.genscript.row_operators import BUILT_IN
+from kernelgen.genscript.rules.expressions import Rank
 from kernelgen.genscript.rules.model import identifier
 from kernelgen.genscript.rules.row_spec import Form, Input, Kernel, Key, Output, Role, RowSpec
+from kernelgen.genscript.rules.stages import in_order
 from kernelgen.genscript.signatures import Result, Signature, TypeOf
 from kernelgen.genscript.variant import Operator, Selection, Variant
 
 INPUT_TYPES = (*FLOATS, *INDICES, INT8, UINT8, BOOL)
 MAX_WIDTH = 2**30
 MAX_COUNTED_WIDTH = 2**24  # `spec.column` is an fp32 number
+
+# What a GPU thread's pieces may take. A kernel that sums over rows runs in fewer threads.
+_REGISTERS, _SUMMING_REGISTERS, _OPERATIONS = 32, 64, 160
 
 _SHAPES = {Role.ROWS: ("rows", "width"), Role.COLUMNS: ("width",), Role.PER_ROW: ("rows",)}
 
@@ -102,6 +107,8 @@ class RowOperator:
 class RowKernels(Variant):
     operator = "rowwise"
     template = "kernels"
+    # A narrower row is done before a second round could start, so its forward needs no workspace.
+    least_split_width = 2**16
 
     of: RowOperator
     dtypes: tuple[DType, ...]  # of its tensors
@@ -139,6 +146,36 @@ class RowKernels(Variant):
     def signatures(self) -> Mapping[Signature, str]:
         return {getattr(self.of, entry.name): entry.name for entry in self.entries}
 
+    @property
+    def lanes(self) -> int:
+        """The adjacent columns that a GPU thread takes at once: 16 bytes of a 16-bit type."""
+        return 8 if self.dtypes[0].size <= 2 else 4
+
+    def pieces(self, entry: Entry, kernel: Kernel) -> int:
+        """How many times `lanes` columns a GPU thread holds.
+
+        More keep more loads in flight and share the cost of a reduction, but each takes registers,
+        and a copy of the code.
+        """
+        held = sum(each.dtypes[0].size for each in entry.tensors if each.name in kernel.rows_read)
+        sums = len(kernel.stores_to("columns"))
+        registers, most = self.lanes * (held / 4 + sums), _SUMMING_REGISTERS if sums else _REGISTERS
+        values = in_order(store.value for store in kernel.stores)
+        operations = sum(value.rank is Rank.ELEMENT for value in values)
+        fitting = (n for n in (4, 2) if n * registers <= most and n * operations <= _OPERATIONS)
+        return next(fitting, 1)
+
+    @cached_property
+    def twins(self) -> dict[Input, Input]:
+        """Inputs whose gradient is that of an earlier one, as with the two sides of a sum."""
+        stores = self.form.backward.stores if self.form.backward else []
+        firsts: dict[object, Input] = {}
+        pairs = [
+            (each, firsts.setdefault((store.value, store.role, self.type_of(each)), each))
+            for each, store in zip(self.form.differentiable, stores, strict=True)
+        ]
+        return {each: first for each, first in pairs if each is not first}
+
     def type_of(self, each: Output | Input) -> DType:
         """Of a result, or of an input's gradient."""
         like = each.dtype if isinstance(each, Output) else each
@@ -166,7 +203,8 @@ class RowKernels(Variant):
         most = MAX_COUNTED_WIDTH if form.counts_columns else MAX_WIDTH
         message = f"a row must have 1 to {most:,} elements, got {{width:,}}"
         limits = (Limit(f"0 < width <= {most}", message),)
-        forward = Entry("forward", "The results of each row.", (*inputs, *results), limits=limits)
+        doc, arguments = "The results of each row.", (*inputs, *results)
+        forward = Entry("forward", doc, arguments, _needs_workspace(form.forward), limits=limits)
         if form.backward is None:
             return (forward,)
         incoming = [
@@ -183,10 +221,15 @@ class RowKernels(Variant):
             "backward",
             "The gradients of the inputs. One that is absent is not written.",
             (*inputs, *incoming, *flags, *saved, *gradients),
-            workspace=bool(form.backward.stores_to("columns")),
+            workspace=_needs_workspace(form.backward),
             limits=limits,
         )
         return forward, backward
+
+
+def _needs_workspace(kernel: Kernel) -> bool:
+    """For the totals of a row that is split, or for sums over the rows."""
+    return bool(kernel.reductions or kernel.stores_to("columns"))
 
 
 def _read(name: str, dtype: DType, role: Role) -> Tensor:

@@ -135,6 +135,8 @@ def _edges(value: Value) -> Iterator[tuple[Value, Callable[[Value], Value]]]:
     if isinstance(value, Overridden):
         for source, gradient in value.gradients:
             yield source, partial(_by_hand, gradient, value)
+    elif value.op == "multiply" and value.operands[0] is value.operands[1]:
+        yield value.operands[0], lambda d: (d * 2) * value.operands[0]
     elif value.kind is Kind.FLOAT:
         for operand, rule in zip(value.operands, _RULES.get(value.op, ()), strict=False):
             if rule is not None:

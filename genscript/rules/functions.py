@@ -36,6 +36,11 @@ def _number(x: Operand) -> Value:
     return convert(lift(x), Kind.FLOAT)
 
 
+def _inverse_of_large(x: Value) -> Value:
+    """For `x` of at least 1, which spares a GPU the special cases of a division. No gradient."""
+    return apply("inverse", x)
+
+
 def sign(x: Operand) -> Value:
     return (lift(x) > 0) - (lift(x) < 0)
 
@@ -57,7 +62,7 @@ def rsqrt(x: Operand) -> Value:
 
 def sigmoid(x: Operand) -> Value:
     x = _number(x)
-    y = 1 / (1 + apply("exp", -x))
+    y = _inverse_of_large(1 + apply("exp", -x))
     return with_gradient(y, {x: lambda d: d * (y * (1 - y))})
 
 
@@ -80,13 +85,13 @@ def log1p(x: Operand) -> Value:
 def tanh(x: Operand) -> Value:
     x = _number(x)
     drop = expm1(-2 * abs(x))
-    y = apply("where", x < 0, drop, -drop) / (drop + 2)
+    y = apply("where", x < 0, drop, -drop) * _inverse_of_large(drop + 2)
     return with_gradient(y, {x: lambda d: d * (1 - y * y)})
 
 
 def erf(x: Operand) -> Value:
     x = _number(x)
-    square, t = x * x, 1 / (1 + _ERFC_SCALE * abs(x))
+    square, t = x * x, _inverse_of_large(1 + _ERFC_SCALE * abs(x))
     bell = apply("exp", -square)
     far = 1 - bell * t * _polynomial(t, _ERFC_TERMS)
     y = apply("where", square < 1, x * _polynomial(square, _ERF_SERIES), sign(x) * far)
@@ -96,6 +101,8 @@ def erf(x: Operand) -> Value:
 def round(x: Operand) -> Value:
     """To the nearest whole number, and a half to the even one."""
     x = _number(x)
+    if x.rank is Rank.ELEMENT:  # these are many, and most backends have an instruction for it
+        return apply("round", x)
     below = apply("floor", x)
     rest, oddness = x - below, below - 2 * apply("floor", below * 0.5)
     return with_gradient(below + apply("where", rest == 0.5, oddness, rest > 0.5), {})

@@ -30,10 +30,12 @@ from kernelgen.genscript.rules.expressions import (
 from kernelgen.genscript.rules.model import PerRow, identifier
 from kernelgen.genscript.rules.naming import name_values
 from kernelgen.genscript.rules.stages import (
+    Shortcut,
     Stage,
     describe_graph,
     in_order,
     never_fused,
+    shortcuts_of,
     stages_of,
     worth_naming,
 )
@@ -123,9 +125,27 @@ class Kernel:
     uniform_values: list[Value]
     stages: list[Stage]
     requirements: Sequence[Requirement]
+    shortcuts: dict[Value, Shortcut]
+    fused_stages: list[Stage]  # for a backend that takes the shortcuts
+
+    def way_to(self, total: Value) -> Shortcut:
+        """How a backend that takes the shortcuts finds any reduction."""
+        return self.shortcuts.get(total) or Shortcut(total.op.title(), total.operands[0])
 
     def stores_to(self, role: str) -> list[Store]:
         return [store for store in self.stores if store.role is Role[role.upper()]]
+
+    @property
+    def writes_elements(self) -> bool:
+        return any(store.role is not Role.PER_ROW for store in self.stores)
+
+    @property
+    def reductions(self) -> list[Value]:
+        return [total for stage in self.fused_stages for total in stage.reductions]
+
+    @property
+    def rows_read(self) -> list[str]:
+        return list(dict.fromkeys(row for stage in self.fused_stages for row in stage.rows_read))
 
 
 @dataclass(frozen=True)
@@ -296,4 +316,6 @@ def _kernel(
     wanted = [*loaded, *saved, *worth_naming(values, (), vocabulary.variables)]
     names = name_values(in_order(roots), list(dict.fromkeys(wanted)), [vocabulary])
     uniform = [value for value in values if value.rank is Rank.UNIFORM and value in names]
-    return Kernel(stores, names, unfused, uniform, stages_of(roots, names, known), requirements)
+    shortcuts = shortcuts_of([value for value in values if value not in known])
+    stages, fused = stages_of(roots, names, known), stages_of(roots, names, known, shortcuts)
+    return Kernel(stores, names, unfused, uniform, stages, requirements, shortcuts, fused)

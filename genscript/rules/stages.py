@@ -5,10 +5,18 @@ depends on a reduction belongs to a later stage.
 """
 
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
-from kernelgen.genscript.rules.expressions import COMPARISONS, REDUCTIONS, Kind, Rank, Value
+from kernelgen.genscript.rules.expressions import (
+    COLUMN,
+    COMPARISONS,
+    REDUCTIONS,
+    Kind,
+    Rank,
+    Value,
+)
 
 # A compiler may fuse the last product of each of these with a sum that follows.
 _END_IN_A_PRODUCT = ("multiply", "divide", "power", "exp", "log", "sqrt", "remainder")
@@ -19,6 +27,10 @@ class Stage:
     row_values: list[Value]
     element_values: list[Value]  # recomputed in each pass that needs them
     reductions: list[Value]
+
+    @property
+    def rows_read(self) -> list[str]:
+        return [str(value.payload) for value in self.element_values if value.op == "rows"]
 
 
 def in_order(
@@ -80,20 +92,54 @@ def never_fused(values: Iterable[Value]) -> frozenset[Value]:
     return frozenset(value for value in products if value.kind is Kind.FLOAT)
 
 
+@dataclass(frozen=True, eq=False)
+class Shortcut:
+    """A quicker way to a sum than adding up its operand."""
+
+    name: str  # of the reduction that a platform has for it
+    taken: Value  # per element
+    given: tuple[Value, ...] = ()  # known before its pass
+
+
+def shortcuts_of(values: Sequence[Value]) -> dict[Value, Shortcut]:
+    """`sum(exp(x - max(x)))` needs no pass after the maximum's, and a pick reads one column."""
+    found = {}
+    for total in (value for value in values if value.op == "sum"):
+        match total.operands[0]:
+            case Value("exp", operands=(Value("subtract", operands=(x, largest)),)):
+                while largest.op == "same":
+                    (largest,) = largest.operands
+                if largest.op == "max" and largest.operands[0] is x:
+                    found[total] = Shortcut("Exponentials", x)
+            case Value("where", operands=(Value("equal", operands=pair), x, Value(payload=0))):
+                position, column = sorted(pair, key=lambda each: each.rank)
+                if column is COLUMN and position.rank < x.rank is Rank.ELEMENT:
+                    found[total] = Shortcut("Pick", x, (position,))
+    return found
+
+
 def stages_of(
-    roots: Sequence[Value], named: Container[Value], known: Container[Value] = frozenset()
+    roots: Sequence[Value],
+    named: Container[Value],
+    known: Container[Value] = frozenset(),
+    shortcuts: Mapping[Value, Shortcut] = MappingProxyType({}),
 ) -> list[Stage]:
     """The last stage has no reductions: its pass yields `roots`."""
+
+    def needs(value: Value) -> Sequence[Value]:
+        shortcut = shortcuts.get(value)
+        return (shortcut.taken, *shortcut.given) if shortcut else value.operands
+
     values = in_order(roots, known=known)
     depth: dict[Value, int] = {}  # the number of passes that must finish before a value is known
     for value in values:
-        deepest = max((depth.get(operand, 0) for operand in value.operands), default=0)
+        deepest = max((depth.get(operand, 0) for operand in needs(value)), default=0)
         depth[value] = deepest + (value.op in REDUCTIONS)
     last = max(depth.values(), default=0)
     stages = []
     for index in range(last + 1):
         reductions = [v for v in values if v.op in REDUCTIONS and depth[v] == index + 1]
-        wanted = roots if index == last else [value.operands[0] for value in reductions]
+        wanted = roots if index == last else [needs(value)[0] for value in reductions]
         row_values = [
             value
             for value in values

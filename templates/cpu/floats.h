@@ -283,6 +283,15 @@ KERNELGEN_INLINE Floats round_down(Floats a) {
   return each_lane(a, a, [](float x, float) { return floorf(x); });
 #endif
 }
+KERNELGEN_INLINE Floats round_to_even(Floats a) {
+#if defined(__AVX512F__)
+  return Vector(_mm512_roundscale_ps(a.lanes, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return Vector(_mm256_round_ps(a.lanes, _MM_FROUND_TO_NEAREST_INT));
+#else
+  return each_lane(a, a, [](float x, float) { return rintf(x); });
+#endif
+}
 KERNELGEN_INLINE Floats power(Floats a, Floats b) { return each_lane(a, b, powf); }
 KERNELGEN_INLINE Floats floor_divide(Floats a, Floats b) { return round_down(a / b); }
 KERNELGEN_INLINE Floats floor_remainder(Floats a, Floats b) { return a - floor_divide(a, b) * b; }

@@ -1,18 +1,25 @@
-// The four adjacent columns of a row that one thread works on.
+// The adjacent columns of a row that one thread works on: four, unless a source asks for eight.
 #pragma once
 #include "simt/conversions.h"
 #include "common/rounding.h"
 #include "common/spec_math.h"
 
+#ifndef KERNELGEN_LANES
+#define KERNELGEN_LANES 4
+#endif
+
 namespace kernelgen {
 
-constexpr int kLanes = 4;
+constexpr int kLanes = KERNELGEN_LANES;
 
 struct Floats {
   float lanes[kLanes];
 
   Floats() = default;
-  KERNELGEN_INLINE Floats(float value) : lanes{value, value, value, value} {}
+  KERNELGEN_INLINE Floats(float value) {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) lanes[i] = value;
+  }
   KERNELGEN_INLINE void operator+=(Floats other) {
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) lanes[i] += other.lanes[i];
@@ -76,8 +83,20 @@ KERNELGEN_INLINE Floats keep_matching(Floats value, const int32_t* tags, int32_t
   });
 }
 
+// Joins neighbours, then neighbouring pairs, and so on.
+template <int kCount = kLanes, int kFirst = 0, class Join>
+KERNELGEN_INLINE float join_lanes(Floats value, Join join) {
+  if constexpr (kCount == 1) {
+    return value.lanes[kFirst];
+  } else {
+    constexpr int kHalf = kCount / 2;
+    const float low = join_lanes<kHalf, kFirst>(value, join);
+    return join(low, join_lanes<kHalf, kFirst + kHalf>(value, join));
+  }
+}
+
 KERNELGEN_INLINE float sum_lanes(Floats value) {
-  return (value.lanes[0] + value.lanes[1]) + (value.lanes[2] + value.lanes[3]);
+  return join_lanes(value, [](float a, float b) { return a + b; });
 }
 
 // Each lane of `largest` within the span becomes the `larger` of itself and `value`'s.
@@ -89,7 +108,7 @@ KERNELGEN_INLINE void raise_to(Floats& largest, Floats value, Span span) {
 }
 
 KERNELGEN_INLINE float max_lanes(Floats value) {
-  return larger(larger(value.lanes[0], value.lanes[1]), larger(value.lanes[2], value.lanes[3]));
+  return join_lanes(value, [](float a, float b) { return larger(a, b); });
 }
 
 // Like `group_sum`.
@@ -127,6 +146,7 @@ KERNELGEN_UNARY(square_root, sqrtf(a))
 KERNELGEN_UNARY(exponential, expf(a))
 KERNELGEN_UNARY(logarithm, logf(a))
 KERNELGEN_UNARY(round_down, floorf(a))
+KERNELGEN_UNARY(round_to_even, rintf(a))
 KERNELGEN_BINARY(operator+, a + b)
 KERNELGEN_BINARY(operator-, a - b)
 KERNELGEN_BINARY(operator*, a * b)

@@ -60,3 +60,9 @@ def cross_entropy(logits, labels):
     rows = logits.reshape(-1, logits.shape[-1])
     losses = torch.nn.functional.cross_entropy(rows, labels.flatten().long(), reduction="none")
     return losses.view(labels.shape)
+
+
+def gated_rms_norm(x, gate, weight, norm_before_gate=True):
+    if norm_before_gate:
+        return rms_norm(x, weight) * torch.nn.functional.silu(gate)
+    return rms_norm(x * torch.nn.functional.silu(gate), weight)

@@ -41,13 +41,8 @@ def test_add_rms_norm_keeps_each_tensors_type(device):
 
 @pytest.mark.parametrize("norm_before_gate", [True, False])
 def test_gated_rms_norm(norm_before_gate, hardware):
-    def reference(x, gate, weight, norm_before_gate):
-        if norm_before_gate:
-            return oracle.rms_norm(x, weight) * silu(gate)
-        return oracle.rms_norm(x * silu(gate), weight)
-
-    inputs = *torch.randn(2, 7, 50), torch.randn(50)
-    check(rowwise.gated_rms_norm, reference, inputs, hardware, norm_before_gate=norm_before_gate)
+    inputs, options = (*torch.randn(2, 7, 50), torch.randn(50)), {"norm_before_gate": norm_before_gate}
+    check(rowwise.gated_rms_norm, oracle.gated_rms_norm, inputs, hardware, **options)
 
 
 def test_swiglu_takes_any_strides_and_far_gates(device):

@@ -1,27 +1,29 @@
 """Makes a row operator's spec into a function of tensors with any leading shape."""
 
-import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
+from kernelgen.genscript.faults import FaultCodes
 from kernelgen.genscript.operators.rowwise import INPUT_TYPES, RowOperator
 from kernelgen.genscript.rules.expressions import Value
 from kernelgen.genscript.rules.model import Switch
 from kernelgen.genscript.rules.row_spec import Role, RowSpec
 from kernelgen.runtime.checks import check_any
 from kernelgen.runtime.conform import check_tensor
+from kernelgen.runtime.devices import backend_for
 from kernelgen.runtime.dispatch import monitor_for
 from kernelgen.runtime.functions import Function
-from kernelgen.runtime.loader import torch_dtype
-
-Arguments = Mapping[str, Any]
+from kernelgen.runtime.loader import load, torch_dtype
+from kernelgen.runtime.row_calls import EagerCall, entry_point
+from kernelgen.runtime.shapes import Arguments, Shapes, choose_variant
 
 _TYPES = tuple(map(torch_dtype, INPUT_TYPES))
 _registered: dict[str, "_FormFunction"] = {}
@@ -33,15 +35,18 @@ def row_function(function: Callable[..., Any]) -> Callable[..., Any]:
     forms = {key: _register(RowOperator.of(spec, key)) for key in spec.forms}
     switches, optional, first = spec.switches, spec.optional, next(iter(spec.inputs))
 
+    def form_of(arguments: Arguments) -> _FormFunction:
+        key = [_chosen(name, arguments[name], values) for name, values in switches.items()]
+        key += [arguments[name] is None for name in optional]
+        return forms[tuple(key)]
+
     def run(arguments: Arguments) -> Any:
         if isinstance(arguments[first], Value):  # another spec calls it, and takes in its graph
             bound = inspect.BoundArguments(inspect.signature(function), dict(arguments))
             return function(*bound.args, **bound.kwargs)
-        key = [_chosen(name, arguments[name], values) for name, values in switches.items()]
-        key += [arguments[name] is None for name in optional]
-        return forms[tuple(key)].call(arguments)
+        return form_of(arguments).call(arguments)
 
-    call = _with_parameters_of(function, run)
+    call = entry_point(spec, run, lambda arguments: form_of(arguments).bind_eager(arguments))
     vars(call).update(__row_spec__=spec, __row_operators__=[f.operator for f in forms.values()])
     return call
 
@@ -56,20 +61,6 @@ def check() -> None:
 def _chosen(name: str, value: Any, values: tuple[Any, ...]) -> Any:
     is_member = isinstance(value, type(values[0]))
     return value if is_member else Switch(name, values[0]).set_to(value).value
-
-
-def _with_parameters_of(function: Any, run: Callable[[Arguments], Any]) -> Callable[..., Any]:
-    """Python then binds the arguments itself, and Dynamo counts each spec's compilations apart."""
-    parameters = inspect.signature(function).parameters
-    empty = inspect.Parameter.empty
-    bare = [each.replace(annotation=empty, default=empty) for each in parameters.values()]
-    listed = str(inspect.Signature(bare))[1:-1]
-    by_name = ", ".join(f"{name!r}: {name}" for name in parameters)
-    call = eval(f"lambda _run_: lambda {listed}: _run_({{{by_name}}})", globals())(run)
-    optional = [each for each in parameters.values() if each.default is not empty]
-    call.__defaults__ = tuple(each.default for each in optional if each.kind != each.KEYWORD_ONLY)
-    call.__kwdefaults__ = {p.name: p.default for p in optional if p.kind == p.KEYWORD_ONLY}
-    return functools.update_wrapper(call, function)
 
 
 def _register(operator: RowOperator) -> "_FormFunction":
@@ -97,6 +88,29 @@ class _FormFunction:
         self._backward = Function(operator.backward) if form.backward else None
 
     def call(self, arguments: Arguments) -> Any:
+        found = self._forward.call(**self._flattened(arguments))
+        found = (found,) if self._gives_one else found
+        shape = arguments[self._inputs[0][0]].shape
+        results = [
+            found[index] if len(shape) == 2 else found[index].view(shape if whole else shape[:-1])
+            for index, whole in enumerate(self._has_elements)
+        ]
+        return tuple(results) if self._returns_tuple else results[0]
+
+    def bind_eager(self, arguments: Arguments) -> EagerCall | None:
+        """For every call with these types, on this device. A Triton backend has none."""
+        signature, flat = self.operator.forward, self._flattened(arguments)
+        variant = choose_variant(signature, flat)
+        shapes = Shapes(signature.call_of(variant), flat)
+        shapes.checked_inputs()  # A mistake should not have to wait for a compiler.
+        if not variant.is_compiled(backend_for(shapes.device)):
+            return None
+        faults = monitor_for(signature.faults or FaultCodes)
+        binding = load(variant, shapes.device)
+        call = binding.bind_eager(shapes.device, faults, self._any_gradients)
+        return EagerCall(call, [name for name, _, _ in self._inputs])
+
+    def _flattened(self, arguments: Arguments) -> dict[str, Any]:
         """Kernels take matrices. A tensor whose rows are evenly spaced becomes one with no copy."""
         name = self._inputs[0][0]
         first = arguments[name]
@@ -119,13 +133,27 @@ class _FormFunction:
             else:
                 value = _number(value, name, role)
             flat[argument] = value
-        found = self._forward.call(**flat)
-        found = (found,) if self._gives_one else found
-        results = [
-            found[index] if is_matrix else found[index].view(shape if has_elements else leading)
-            for index, has_elements in enumerate(self._has_elements)
-        ]
-        return tuple(results) if self._returns_tuple else results[0]
+        return flat
+
+    def _any_gradients(self, ctx: Any, *incoming: Tensor | None) -> Any:
+        """The backward of an eager call, where the binding's own does not apply."""
+
+        @once_differentiable
+        def backward(ctx: Any, _: Tensor | None, *incoming: Tensor | None) -> tuple[Any, ...]:
+            flat = [
+                d if d is None else d.reshape((-1, ctx.shape[-1]) if whole else -1)
+                for d, whole in zip(incoming, self._has_elements, strict=True)
+            ]
+            flat += [None] * bool(self.operator.form.saved)
+            found = self._forward.gradients(ctx, ctx.needs_input_grad, flat)
+            shapes = {Role.ROWS: ctx.shape, Role.PER_ROW: ctx.shape[:-1]}
+            return tuple(
+                d.view(shapes[role]) if d is not None and role in shapes else d
+                for d, (_, _, role) in zip(found, self._inputs, strict=True)
+            )
+
+        # A second derivative must raise even if `incoming` is constant, since the inputs are not.
+        return backward(ctx, torch.empty(0, requires_grad=True), *incoming)
 
     def _gradients(self, wanted: set[str], **given: Any) -> dict[str, Tensor | None]:
         form, signature = self.operator.form, self.operator.backward

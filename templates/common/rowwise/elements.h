@@ -1,4 +1,4 @@
-// How row operators read, write and reduce elements. Include a platform's floats.h first.
+// How row operators read and write elements. Include a platform's floats.h first.
 #pragma once
 
 namespace kernelgen {
@@ -74,55 +74,5 @@ KERNELGEN_INLINE auto quick_power(A base, B exponent) {
     return power(float(base), float(exponent));
   }
 }
-
-// A reduction `take`s each span. A team calls `settle` now and then, and once after the last.
-struct Sum {
-  Floats recent = 0.0f;
-  Floats settled = 0.0f;  // kept apart, or a long row's small terms would be rounded away
-
-  KERNELGEN_INLINE void take(Floats value, Span span) { recent += keep(value, span); }
-  KERNELGEN_INLINE void settle() {
-    settled += recent;
-    recent = 0.0f;
-  }
-  KERNELGEN_INLINE float over_lanes() const { return sum_lanes(settled); }
-  static KERNELGEN_INLINE float join(float a, float b) { return a + b; }
-};
-
-struct Max {
-  Floats largest = -INFINITY;
-
-  KERNELGEN_INLINE void take(Floats value, Span span) { raise_to(largest, value, span); }
-  KERNELGEN_INLINE void settle() {}
-  KERNELGEN_INLINE float over_lanes() const { return max_lanes(largest); }
-  static KERNELGEN_INLINE float join(float a, float b) { return larger(a, b); }
-};
-
-// The gradient of a per-column input is summed in two steps, so that its order is fixed. Each team
-// adds its own rows to arrays of its own, and then the teams' arrays are added up.
-struct ColumnSums {
-  float* first;
-  int64_t pitch;
-
-  template <class Kernel>
-  static KERNELGEN_HOST_INLINE ColumnSums of(const typename Kernel::Args& args, int64_t team) {
-    const int64_t pitch = divide_up(args.width, 16) * 16;
-    if constexpr (Kernel::kColumnSums > 0) {
-      return {reinterpret_cast<float*>(args.workspace) + team * Kernel::kColumnSums * pitch, pitch};
-    } else {
-      return {nullptr, pitch};
-    }
-  }
-
-  template <class Kernel>
-  static int64_t bytes(const typename Kernel::Args& args, int64_t teams) {
-    return teams * Kernel::kColumnSums * of<Kernel>(args, 0).pitch * sizeof(float);
-  }
-
-  KERNELGEN_INLINE float* operator[](int index) const { return first + index * pitch; }
-  KERNELGEN_INLINE void add(int index, Span span, Floats value) const {
-    store((*this)[index], span, load((*this)[index], span) + value);
-  }
-};
 
 }  // namespace kernelgen

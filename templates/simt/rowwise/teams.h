@@ -1,116 +1,172 @@
-// A team takes one row at a time: a few lanes of a wave if rows are narrow, and otherwise a block.
-// Each thread has the same columns in every row and pass, so it alone touches their sums.
+// A team is the threads that share a row, or one part of a wide row: some lanes of a wave, or a
+// whole block.
 #pragma once
-#include "simt/floats.h"
-#include "common/rowwise/elements.h"
+#include "simt/rowwise/tiles.h"
+#include "common/rowwise/plan.h"
 
 namespace kernelgen {
 
-constexpr int kThreads = 256;
-constexpr int kWaves = kThreads / kWaveLanes;
-constexpr int kMostWaveColumns = 1024;  // a wider row gets a block
+constexpr int kMostThreads = 512;
+constexpr int kSharedBlock = 128;  // the threads of a block that has several teams
 
-// The device's own functions are already quick.
-template <class T>
-KERNELGEN_INLINE T quick_exponential(T a) {
-  return exponential(a);
-}
-
-template <class T>
-KERNELGEN_INLINE T quick_logarithm(T a) {
-  return logarithm(a);
-}
-
-struct Team {
-  int size;
-  int width;
-  bool is_packed;
-
-  template <class Body, class... Reductions>
-  KERNELGEN_INLINE void pass(const Body& body, Reductions&... reductions) const {
-    for (int column = (threadIdx.x & (size - 1)) * kLanes; column < width; column += size * kLanes) {
-      body(Span{column, minimum(width - column, kLanes), is_packed});
-    }
-    (reductions.settle(), ...);
-  }
-
-  // Every thread of the team gets the same bits.
-  template <class Reduction>
-  KERNELGEN_INLINE float finish(const Reduction& reduction) const {
-    __shared__ float of_waves[kWaves];
-    const int lanes = minimum(size, kWaveLanes);
-    float value = reduction.over_lanes();
-    for (int distance = 1; distance < lanes; distance *= 2) {
-      value = Reduction::join(value, shuffle_xor(value, distance, lanes));
-    }
-    if (size <= kWaveLanes) return shuffle(value, 0, lanes);  // a maximum may be 0 or -0
-    if (wave_lane() == 0) of_waves[threadIdx.x / kWaveLanes] = value;
-    __syncthreads();
-    value = of_waves[0];
-    for (int wave = 1; wave < kWaves; ++wave) value = Reduction::join(value, of_waves[wave]);
-    __syncthreads();
-    return value;
-  }
-
-  KERNELGEN_INLINE bool is_leader() const { return (threadIdx.x & (size - 1)) == 0; }
+// Here a group is a block, or a block for each part. A row is held if its team's registers take
+// it all. Otherwise it is wide, and each pass reads it again, a tile at a time.
+template <class Kernel>
+struct Schedule : Plan<Kernel> {
+  int team_size;
+  int threads;
+  bool is_wide;
 };
 
-inline int team_size(int64_t width) {
-  return width > kMostWaveColumns ? kThreads : lanes_for(divide_up(width, kLanes));
+// Each of `lanes` adjacent threads gets the total of them all.
+template <class Total>
+KERNELGEN_INLINE Total join_across(Total total, int lanes) {
+  constexpr int kCount = sizeof(Total) / sizeof(float);
+  const auto exchanged = [&](auto move) {
+    auto numbers = bit_cast<Pack<float, kCount>>(total);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) numbers.elements[i] = move(numbers.elements[i]);
+    return bit_cast<Total>(numbers);
+  };
+#pragma unroll
+  for (int distance = 1; distance < kWaveLanes; distance *= 2) {
+    if (distance >= lanes) break;
+    total.join(exchanged([&](float own) { return shuffle_xor(own, distance, lanes); }));
+  }
+  // Only a sum has the same bits whichever of two comes first.
+  if constexpr (std::is_same_v<Total, SumTotal>) return total;
+  return exchanged([&](float own) { return shuffle(own, 0, lanes); });
 }
 
-// It depends on the shape alone, and not on the device, because it decides the order of the sums.
-template <class Kernel>
-int64_t count_teams(const typename Kernel::Args& args) {
-  constexpr int64_t kMostSums = 1 << 22;  // for one gradient, so 16 MiB
-  const int64_t most = minimum(divide_up(kMostSums, args.width), 8192);
-  return minimum(args.rows, Kernel::kColumnSums ? most : 1 << 20);
-}
+template <class Kernel, bool kIsWide>
+struct Team {
+  static constexpr int kPieces = Kernel::kPieces;
+  static constexpr bool kSumsColumns = Kernel::kColumnSums > 0;
+  // Sums over rows stay in registers, so a thread must have the same columns in each of its rows.
+  static constexpr bool kHasOneTile = !kIsWide || kSumsColumns || Kernel::kReductions == 0;
 
-template <class Kernel>
-int64_t workspace_bytes(const typename Kernel::Args& args) {
-  return ColumnSums::bytes<Kernel>(args, count_teams<Kernel>(args));
-}
+  const typename Kernel::Args& args;
+  const Schedule<Kernel>& schedule;
+  int thread;
+  int part;
+  int64_t row;
+  int64_t row_step;
+  Tile<kPieces> tile;
+  int turn = 0;
+  Floats column_sums[kSumsColumns ? Kernel::kColumnSums : 1][kPieces + 1];
 
-template <class Kernel>
-__global__ void KERNELGEN_RESIDENT(kThreads, 2)
-    rows_kernel(typename Kernel::Args args, Team team, int64_t teams) {
-  const int64_t own = (int64_t(blockIdx.x) * kThreads + threadIdx.x) / team.size;
-  if (own >= teams) return;
-  const ColumnSums sums = ColumnSums::of<Kernel>(args, own);
-  Kernel::for_each_column_sum(args, [&](int index, const void*) {
-    team.pass([&](Span span) { store(sums[index], span, 0.0f); });
-  });
-  for (int64_t row = own; row < args.rows; row += teams) Kernel::on_row(args, row, team, sums);
-}
+  // A team has one row, unless it sums over rows.
+  KERNELGEN_INLINE void run() {
+    for_each_column_sum([&](int index) {
+#pragma unroll
+      for (int piece = 0; piece <= kPieces; ++piece) column_sums[index][piece] = 0.0f;
+    });
+    const int start = kIsWide ? part * schedule.part_columns : 0;
+    tile = Tile<kPieces>::of(row, args.width, start, thread, schedule.team_size);
+    for (; row < args.rows; row += row_step) {
+      Kernel::on_row(args, row, *this);
+      if constexpr (!kSumsColumns) break;
+    }
+  }
 
-// A wave adds up the teams' sums of one column.
-template <class Kernel>
-__global__ void __launch_bounds__(kThreads)
-    columns_kernel(typename Kernel::Args args, int64_t teams) {
-  const int64_t first = int64_t(blockIdx.x) * kWaves + threadIdx.x / kWaveLanes;
-  for (int64_t column = first; column < args.width; column += int64_t(gridDim.x) * kWaves) {
-    Kernel::for_each_column_sum(args, [&](int index, auto* gradient) {
-      float total = 0;
-      for (int64_t team = wave_lane(); team < teams; team += kWaveLanes) {
-        total += ColumnSums::of<Kernel>(args, team)[index][column];
+  template <class T>
+  KERNELGEN_INLINE Row<T, kPieces> open(const T* matrix, int64_t stride) const {
+    Row<T, kPieces> opened;
+    opened.start = matrix + row * stride;
+    if constexpr (!kIsWide) opened.fetch(tile);
+    // The sums leave room for too few threads to hide the wait for memory.
+    if (kSumsColumns && row + row_step < args.rows) {
+      const T* next = opened.start + row_step * stride;
+      tile.for_each_whole([&](Piece piece) { prefetch(next + piece.column); });
+    }
+    return opened;
+  }
+
+  template <class Fetch, class Body, class... Reductions>
+  KERNELGEN_INLINE void pass(int stage, const Fetch& fetch, const Body& body, Reductions&...) const {
+    if constexpr (kIsWide) {
+      if (!schedule.makes_pass(stage)) return;
+      const int stop = minimum(tile.first + schedule.part_columns, tile.stop);
+      Tile<kPieces> each = tile;
+      do {
+        fetch(each);
+        each.for_each(body);
+        each = each.next();
+      } while (!kHasOneTile && each.first < stop);
+    } else {
+      tile.for_each(body);
+    }
+  }
+
+  // Every thread gets the same bits. In a split row's own round they are of no use yet.
+  template <class Total>
+  KERNELGEN_INLINE float finish(int stage, int reduction, Total own) {
+    if (!kIsWide || schedule.makes_pass(stage)) own = join_team(own);
+    if (kIsWide && schedule.is_split()) {
+      Total* of_parts = schedule.template totals<Total>(args, row, reduction);
+      if (stage == schedule.this_round && thread == 0) of_parts[part] = own;
+      if (stage < schedule.this_round) own = join_all(of_parts, schedule.parts, kWaveLanes);
+    }
+    return own.result();
+  }
+
+  KERNELGEN_INLINE bool is_leader() const {
+    return thread == 0 && (!kIsWide || (part == 0 && schedule.is_last_round()));
+  }
+
+  KERNELGEN_INLINE void add_to_columns(int index, Piece piece, Floats value) {
+    column_sums[index][piece.index] += value;
+  }
+
+  // Leaves the sums of the block's teams in the workspace.
+  KERNELGEN_INLINE void store_column_sums(int64_t group) const {
+    __shared__ float of_teams[kSharedBlock * (kPieces * kLanes + 1)];
+    const int width = args.width, teams = kIsWide ? 1 : schedule.threads / schedule.team_size;
+    for_each_column_sum([&](int index) {
+      float* of_group = schedule.column_sums(args, group, index);
+      const auto store_to = [&](float* sums) {
+        tile.for_each([&](Piece piece) { write(sums, piece, column_sums[index][piece.index]); });
+      };
+      if (teams == 1) return store_to(of_group);
+      store_to(of_teams + threadIdx.x / schedule.team_size * width);
+      __syncthreads();
+      for (int column = threadIdx.x; column < width; column += kSharedBlock) {
+        float sum = 0;
+        for (int team = 0; team < teams; ++team) sum += of_teams[team * width + column];
+        of_group[column] = sum;
       }
-      total = group_sum(total);
-      if (wave_lane() == 0) write_one(gradient + column, total);
+      __syncthreads();
     });
   }
-}
 
-template <class Kernel>
-int run(const typename Kernel::Args& args, Stream stream) {
-  const Team team = {team_size(args.width), int(args.width), Kernel::is_aligned(args, kLanes)};
-  const int64_t teams = count_teams<Kernel>(args), blocks = divide_up(teams * team.size, kThreads);
-  if (blocks) launch(rows_kernel<Kernel>, blocks, kThreads, 0, stream, args, team, teams);
-  if constexpr (Kernel::kColumnSums > 0) {
-    const int64_t column_blocks = minimum(divide_up(args.width, kWaves), 1 << 16);
-    launch(columns_kernel<Kernel>, column_blocks, kThreads, 0, stream, args, teams);
+  template <class Body>
+  KERNELGEN_INLINE void for_each_column_sum(const Body& body) const {
+    Kernel::for_each_column_sum(args, [&](int index, const void*) { body(index); });
   }
-  return launch_status();
-}
+
+  template <class Total>
+  static KERNELGEN_INLINE Total join_all(const Total* totals, int count, int lanes) {
+    const int lane = threadIdx.x % lanes;
+    Total total = lane < count ? totals[lane] : Total{};
+#pragma unroll 1
+    for (int at = lane + lanes; at < count; at += lanes) total.join(totals[at]);
+    return join_across(total, lanes);
+  }
+
+  template <class Total>
+  KERNELGEN_INLINE Total join_team(Total own) {
+    if (!kIsWide && schedule.team_size <= kWaveLanes) return join_across(own, schedule.team_size);
+    // Reductions take turns at two arrays, so that one barrier is enough for each.
+    constexpr int kMostWaves = kMostThreads / kWaveLanes;
+    __shared__ uint64_t memory[2][kMostWaves];
+    Total* of_waves = reinterpret_cast<Total*>(memory[turn ^= 1]);
+    own = join_across(own, kWaveLanes);
+    if (wave_lane() == 0) of_waves[threadIdx.x / kWaveLanes] = own;
+    __syncthreads();
+    const int wave = threadIdx.x % kMostWaves;
+    own = wave * kWaveLanes < schedule.team_size ? of_waves[wave] : Total{};
+    return join_across(own, kMostWaves);
+  }
+};
 
 }  // namespace kernelgen
