@@ -5,24 +5,27 @@
 
 namespace kernelgen {
 
+constexpr int kTurns = 4;
+
+struct Piece : Span {
+  int turn = 0;  // a constant, once its loop is unrolled
+};
+
 // Its lanes past the end of the span are -inf.
 KERNELGEN_INLINE Vector padded(Floats value, Span span) {
   if (span.count == kLanes) return value.lanes;
   return lane_numbers() < span.count ? value.lanes : Floats(-INFINITY).lanes;
 }
 
-// Four sums take turns, so that no span waits for the addition of the one before.
+// Several sums take turns, so that no piece waits for the addition of the one before.
 struct Sum {
-  Floats first = 0.0f, second = 0.0f, third = 0.0f, fourth = 0.0f;
+  Floats recent[kTurns] = {};
   Floats settled = 0.0f;  // kept apart, or a long row's small terms would be rounded away
 
-  KERNELGEN_INLINE void take(Floats value, Span span) {
-    const Floats sum = first + keep(value, span);
-    first = second, second = third, third = fourth, fourth = sum;
-  }
+  KERNELGEN_INLINE void take(Floats value, Piece piece) { recent[piece.turn] += keep(value, piece); }
   KERNELGEN_INLINE void settle() {
-    settled += (first + second) + (third + fourth);
-    first = second = third = fourth = 0.0f;
+    settled += (recent[0] + recent[1]) + (recent[2] + recent[3]);
+    recent[0] = recent[1] = recent[2] = recent[3] = 0.0f;
   }
   KERNELGEN_INLINE SumTotal total() const { return {sum_lanes(settled)}; }
 };

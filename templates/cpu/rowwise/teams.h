@@ -9,8 +9,6 @@ namespace kernelgen {
 constexpr int kMostTeams = 64;
 constexpr int kLeastElements = 16384;  // of a team: fewer are not worth a thread
 
-using Piece = Span;
-
 // A pass reads its rows where they lie, so there is nothing to fetch.
 template <class... Rows>
 KERNELGEN_INLINE int reading(Rows...) {
@@ -52,15 +50,18 @@ struct Team {
     for (int column = first; column < whole;) {
       const int block_stop = minimum(column + kBlock, whole);
       if constexpr (sizeof...(Reductions) == 1) {  // such a pass is short, and its loop counts
+        for (; column + kTurns * kLanes <= block_stop; column += kTurns * kLanes) {
 #pragma GCC unroll 4
-        for (; column < block_stop; column += kLanes) body(Span{column, kLanes});
-      } else {
-        for (; column < block_stop; column += kLanes) body(Span{column, kLanes});
+          for (int turn = 0; turn < kTurns; ++turn) {
+            body(Piece{{column + turn * kLanes, kLanes}, turn});
+          }
+        }
       }
+      for (; column < block_stop; column += kLanes) body(Piece{{column, kLanes}});
       (reductions.settle(), ...);
     }
     if (rest) {
-      body(Span{whole, rest});
+      body(Piece{{whole, rest}});
       (reductions.settle(), ...);
     }
   }

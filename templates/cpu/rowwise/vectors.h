@@ -98,8 +98,6 @@ KERNELGEN_INLINE void write(BFloat16* row, Span span, Floats value) {
 }
 #endif
 
-typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
-
 // Each lane holds an int8's value. Left to itself, g++ 12 narrows in many steps.
 KERNELGEN_INLINE Bytes as_bytes(Ints whole) {
 #if defined(__AVX512F__)
