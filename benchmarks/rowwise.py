@@ -142,7 +142,10 @@ def main() -> None:
     ratios: dict[str, list[float]] = defaultdict(list)
     for case in (each for each in CASES if each.name in options.only):
         large, small = case.rows
-        for size, rows in ("Large", large // 16 if device.type == "cpu" else large), ("Small", small):
+        for size, rows in (
+            ("Large", large // 16 if device.type == "cpu" else large),
+            ("Small", small),
+        ):
             torch.compiler.reset()
             sides = [getattr(rowwise, case.name), case.plain]
             sides += [] if options.no_compile else [torch.compile(case.plain, dynamic=False)]

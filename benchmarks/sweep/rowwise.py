@@ -23,7 +23,9 @@ def measure(draw: random.Random, device: torch.device) -> Iterator[Result]:
     rows = max(1, log_uniform(draw, 2**12, most_elements) // width)
     timed = draw.choice((forward, with_backward)[: 1 + case.trains])
     inputs = [draw_inputs(case._replace(width=width), rows, dtype, device) for _ in range(INPUTS)]
-    title = f"{case.name}, {rows:,} x {width:,} {str(dtype)[6:]}, {timed.__name__.replace('_', ' ')}"
+    title = (
+        f"{case.name}, {rows:,} x {width:,} {str(dtype)[6:]}, {timed.__name__.replace('_', ' ')}"
+    )
 
     torch.compiler.reset()
     peers = {"torch": case.plain, "torch.compile": torch.compile(case.plain, dynamic=False)}

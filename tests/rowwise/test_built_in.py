@@ -41,7 +41,10 @@ def test_add_rms_norm_keeps_each_tensors_type(device):
 
 @pytest.mark.parametrize("norm_before_gate", [True, False])
 def test_gated_rms_norm(norm_before_gate, hardware):
-    inputs, options = (*torch.randn(2, 7, 50), torch.randn(50)), {"norm_before_gate": norm_before_gate}
+    inputs, options = (
+        (*torch.randn(2, 7, 50), torch.randn(50)),
+        {"norm_before_gate": norm_before_gate},
+    )
     check(rowwise.gated_rms_norm, oracle.gated_rms_norm, inputs, hardware, **options)
 
 

@@ -7,6 +7,7 @@ and types (`templates/python/rowwise/binding.j2`). That function declines whatev
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -101,7 +102,7 @@ def row_pitch(tensor: Tensor) -> int | None:
     """The distance from one row to the next, if all are contiguous and evenly spaced."""
     *outer, inner = tensor.stride()
     axes = [(size, step) for size, step in zip(tensor.shape, outer, strict=False) if size > 1]
-    for (_, step), (size, next_step) in zip(axes, axes[1:], strict=False):
+    for (_, step), (size, next_step) in pairwise(axes):
         if step != size * next_step:
             return None
     return axes[-1][1] if axes and inner == 1 else None
