@@ -22,7 +22,7 @@ from kernelgen.optim.dense import DenseParameters
 from kernelgen.optim.groups import Group, Parameters
 from kernelgen.optim.tables import TrainedTables, find_tables, refuse_unlisted, trains_itself
 from kernelgen.runtime.checks import integer
-from kernelgen.runtime.interrupts import uninterrupted
+from kernelgen.runtime.interrupts import finishing, uninterrupted
 from kernelgen.tables.checkpoint import refuse_checkpoint
 from kernelgen.torch_compat.optimizers import BareOptimizer
 from kernelgen.torch_compat.tracing import is_tracing, never_compiled, only_inlined, refuse_tracing
@@ -264,7 +264,7 @@ class FusedOptimizer(BareOptimizer):
                 group.keep_tensors_of(old)
             arrange()
 
-        load: Callable[[], None] = load_rest
+        load: Callable[[], None] = partial(finishing, load_rest)
         for each in self._tables:
             tables = set(map(id, each.bags.engine.store.parameters()))
             part = saved.of_module(key for key, parameter in own.items() if id(parameter) in tables)
