@@ -48,8 +48,11 @@ class Variant(ABC):
     _users_globals: ClassVar[Mapping[str, Any]] = {}  # of its module, if a user wrote its class
 
     def __init_subclass__(cls) -> None:
-        """A file that is only run is in `sys.modules` now, and will not be later."""
-        if not is_in_generator(cls):
+        entries = vars(cls).get("entries")
+        if isinstance(entries, property) and entries.fget:  # templates read it again and again
+            cls.entries = kept = cached_property(entries.fget)  # type: ignore[assignment, method-assign]
+            kept.__set_name__(cls, "entries")
+        if not is_in_generator(cls):  # a file that is only run will not stay in `sys.modules`
             cls._users_globals = getattr(sys.modules.get(cls.__module__), "__dict__", {})
 
     @property
@@ -139,7 +142,7 @@ class Variant(ABC):
     def symbol_prefix(self, backend: Backend) -> str:
         return symbol_prefix(backend.name, self.operator, self.name)
 
-    @property
+    @cached_property
     def records(self) -> list[Record]:
         tensors = (tensor for entry in self.entries for tensor in entry.tensors)
         return list(dict.fromkeys(tensor.record for tensor in tensors if tensor.record))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernelgen import optim, rowwise
+from kernelgen import optim, rowwise, spec
 from kernelgen.testing import CheckFailed, Status, check
 from tests.ascend import toolkit
 from tests.own_package.operators import Flaw, bump, flawed_sum, pick
@@ -119,6 +119,28 @@ def test_an_optimizer(decay, eps_inside, message):
         assert message in str(failure_of(*arguments, **options))
     else:
         check(*arguments, **options)
+
+
+def test_an_optimizer_is_tried_on_dense_parameters_too():
+    toolkit.require(toolkit.TRITON)
+
+    @spec.optimizer
+    class Normalised:
+        total: spec.PerRow = spec.state(start=2)
+
+        def update(self, w, g):
+            self.total += 1
+            return w - g / spec.norm(g, whole=True) / self.total
+
+    def plain(w, g, state, dense):
+        state["total"] += 1
+        return w - g / (g.norm() if dense else g.norm(dim=1, keepdim=True)) / state["total"]
+
+    options = {"dtypes": "bf16", "backends": "ascend"}
+    check(Normalised, plain, **options)
+    report = failure_of(Normalised, lambda w, g, state: plain(w, g, state, False), **options)
+    assert "in 3 of 6 calls" in str(report)
+    assert "Normalised(parameter=bf16[5, 33])" in str(report)
 
 
 def test_nothing_passes_unchecked(monkeypatch, tmp_path):

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from kernelgen.embedding.bags import EmbeddingBags
+from kernelgen.genscript.dtypes import DType
+from kernelgen.genscript.operators.dense import trains_dense_tensors
 from kernelgen.genscript.rules.expressions import Kind
 from kernelgen.genscript.rules.model import Optimizer, Setting
-from kernelgen.optim import from_spec
+from kernelgen.optim import FusedOptimizer, from_spec
 from kernelgen.runtime.loader import torch_dtype
 from kernelgen.tables.table import Table
 from kernelgen.testing.comparing import Arguments, Results, compare
@@ -40,6 +42,8 @@ def optimizer_subject(declared: Optimizer, options: Options) -> Subject:
             weights = draw(shape, torch_dtype(dtype)) * _WEIGHT_SIZE
             steps = _Steps(declared, fields, weights, options)
             trials[describe(declared.name, {"table": weights, **fields})] = steps.on_table
+            if trains_dense_tensors(declared):
+                trials[describe(declared.name, {"parameter": weights, **fields})] = steps.on_dense
     subject.trials += [Trial(label, run) for label, run in trials.items()]
     if len(declared.switches) + sum(each.is_optional for each in declared.settings) > 1:
         subject.not_checked.append("two switches changed at once, unless `inputs` sets one")
@@ -81,8 +85,7 @@ class _Steps:
         (rows, width), device = self.weights.shape, guard.device
         bags = EmbeddingBags([Table(rows, width, dtype=self.weights.dtype)], device=device)
         bags.weights[0].copy_(self.weights)
-        kind = from_spec(self.declared.rule)
-        optimizer = kind(bags, stochastic_rounding=False, **self.fields)
+        optimizer = self._optimizer(bags)
         offsets = torch.arange(rows + 1, device=device)
         for step in range(1, STEPS + 1):
             gradient = draw(self.weights.shape, self.weights.dtype)
@@ -92,26 +95,47 @@ class _Steps:
             optimizer.step()
             bags.check()
             after = {"the weight": bags.weights[0], **self._states(optimizer.table_state(0))}
-            self._compare(step, after, before | {"g": gradient})
+            self._compare(step, after, before | {"g": gradient}, dense=False)
         guard.verify()
         return 0
+
+    def on_dense(self, guard: Guard) -> int:
+        parameter = guard.copy_of(self.weights, "the parameter", is_written=True).requires_grad_()
+        optimizer, shape = self._optimizer([parameter]), self.weights.shape
+        states = {
+            each.name: torch.full(shape[:1] if each.is_per_row else shape, each.start).to(
+                torch_dtype(each.dtype(DType.parse(parameter.dtype)))
+            )
+            for each in optimizer.rule.states
+        }
+        for step in range(1, STEPS + 1):
+            parameter.grad = guard.copy_of(draw(shape, parameter.dtype), "the gradient")
+            before = _copied({"w": parameter, "g": parameter.grad, **self._states(states)})
+            optimizer.step()
+            states = {name: optimizer.state[parameter][name] for name in states}
+            self._compare(step, {"the weight": parameter, **self._states(states)}, before, True)
+        guard.verify()
+        return 0
+
+    def _optimizer(self, trained: EmbeddingBags | list[Tensor]) -> FusedOptimizer:
+        return from_spec(self.declared.rule)(trained, stochastic_rounding=False, **self.fields)
 
     def _states(self, states: Results) -> Results:
         """One that is per row is a column, so that it broadcasts as it does in the spec."""
         return {f"state {name}": x[:, None] if x.ndim == 1 else x for name, x in states.items()}
 
-    def _compare(self, step: int, after: Results, before: Results) -> None:
+    def _compare(self, step: int, after: Results, before: Results, dense: bool) -> None:
+        reference = partial(self._reference, {**self.fields, "step": step, "dense": dense})
         try:
-            compare(after, partial(self._reference, step), before, self.options.tolerance)
+            compare(after, reference, before, self.options.tolerance)
         except Mistake as mistake:
             raise Mistake(f"after step {step}, {mistake}") from None
 
-    def _reference(self, step: int, before: Arguments) -> Results:
+    def _reference(self, offered: Arguments, before: Arguments) -> Results:
         names = {key: key.removeprefix("state ") for key in before if key.startswith("state ")}
         state = {name: before[key] for key, name in names.items()}
         taken = inspect.signature(self.options.reference).parameters
         takes_all = any(each.kind is each.VAR_KEYWORD for each in taken.values())
-        offered = {**self.fields, "step": step}
         named = {name: each for name, each in offered.items() if takes_all or name in taken}
         weights = self.options.reference(before["w"], before["g"], state, **named)
         after = {key: torch.as_tensor(state[name]) for key, name in names.items()}
