@@ -23,7 +23,7 @@ from kernelgen.genscript.variant import Operator, Selection, Variant
 
 
 def selector_of(variant: Variant) -> str:
-    by_name = operator_of(variant).variant_named
+    by_name = operator_of(variant).variant_named or variant.is_selected_by_name
     return f"{variant.operator}.{variant.name if by_name else _spell(variant)}"
 
 

@@ -107,6 +107,11 @@ class Variant(ABC):
         return is_in_generator(type(self))
 
     @property
+    def is_selected_by_name(self) -> bool:
+        """Whether a command line cannot spell its choices, though it can its operator's others."""
+        return False
+
+    @property
     def pipeline(self) -> Pipeline | None:
         """Its Ascend kernels, if they all take the entry's arguments. Then C++ can launch them."""
         return None
