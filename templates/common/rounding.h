@@ -21,12 +21,15 @@ KERNELGEN_INLINE Real round_at_random(Real value, Bits counter) {
   constexpr float kLeastNormal = kFloat8 ? 0x1p-6f : 0x1p-14f;
   Bits noise = counter * 0x9e3779b1u;
   noise = ((noise ^ (noise >> 15)) * 0x85ebca6bu) >> (32 - kDropped);
+  if constexpr (!kHalf && !kFloat8) {  // bf16 has a float's exponents, and no carry reaches a sign
+    const Bits cut = (bit_cast<Bits>(value) + noise) >> kDropped << kDropped;
+    return value == value ? bit_cast<Real>(cut) : value;
+  }
 
   const Bits sign = bit_cast<Bits>(value) & 0x80000000u;
   const Real size = bit_cast<Real>(bit_cast<Bits>(value) ^ sign);
   // Subnormals are spaced like the first normal numbers, so they are rounded up there.
-  Real lift = {};
-  if constexpr (kHalf || kFloat8) lift = size < kLeastNormal ? lift + kLeastNormal : lift;
+  const Real lift = size < kLeastNormal ? Real{} + kLeastNormal : Real{};
   const Bits rounded = (bit_cast<Bits>(size + lift) + noise) >> kDropped << kDropped;
   const Real result = bit_cast<Real>(bit_cast<Bits>(bit_cast<Real>(rounded) - lift) | sign);
   return value == value ? result : value;
