@@ -24,7 +24,7 @@ _METHODS = ("update", "gradient", "read_scale", "sweep", "sweep_due")
 
 # The annotations that declare a state with one number for each weight, row or table.
 PerElement = Annotated[Value, Rank.ELEMENT]
-PerRow = Annotated[Value, Rank.ROW]
+PerRow = Annotated[Value | Any, Rank.ROW]  # a row operator's caller passes a tensor
 PerTable = Annotated[Value, Rank.UNIFORM]
 
 

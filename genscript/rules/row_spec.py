@@ -64,9 +64,10 @@ class Role(Enum):
         return self not in (Role.FLOAT, Role.INT)
 
 
-# The annotations of a tensor `[..., width]`, and of one `[width]` that all rows share.
-Rows = Annotated[Value, Role.ROWS]
-Columns = Annotated[Value, Role.COLUMNS]
+# The annotations of a tensor `[..., width]`, and of one `[width]` that all rows share. With
+# `Any`, a type checker sees a `Value` inside the spec, and lets its callers pass tensors.
+Rows = Annotated[Value | Any, Role.ROWS]
+Columns = Annotated[Value | Any, Role.COLUMNS]
 
 _ROLES: dict[Any, Role] = {
     Rows: Role.ROWS,

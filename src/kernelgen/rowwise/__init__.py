@@ -1,7 +1,6 @@
 """Norms, an activation, a loss and a quantizer over the last axis. See docs/rowwise.md."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from kernelgen import spec
 from kernelgen.genscript import row_operators
@@ -18,17 +17,18 @@ __all__ = [
     "swiglu",
 ]
 
-
-def _shipped(function: Callable[..., Any]) -> Callable[..., Any]:
-    shipped = spec.rowwise(function)
-    shipped.__module__ = __name__  # where pickle looks for it
-    return shipped
+_Function = TypeVar("_Function")
 
 
-rms_norm = _shipped(row_operators.rms_norm)
-add_rms_norm = _shipped(row_operators.add_rms_norm)
-gated_rms_norm = _shipped(row_operators.gated_rms_norm)
-layer_norm = _shipped(row_operators.layer_norm)
-swiglu = _shipped(row_operators.swiglu)
-cross_entropy = _shipped(row_operators.cross_entropy)
-quantize_rows = _shipped(row_operators.quantize_rows)
+def _shipped(function: _Function) -> _Function:
+    function.__module__ = __name__  # where pickle looks for it
+    return function
+
+
+rms_norm = _shipped(spec.rowwise(row_operators.rms_norm))
+add_rms_norm = _shipped(spec.rowwise(row_operators.add_rms_norm))
+gated_rms_norm = _shipped(spec.rowwise(row_operators.gated_rms_norm))
+layer_norm = _shipped(spec.rowwise(row_operators.layer_norm))
+swiglu = _shipped(spec.rowwise(row_operators.swiglu))
+cross_entropy = _shipped(spec.rowwise(row_operators.cross_entropy))
+quantize_rows = _shipped(spec.rowwise(row_operators.quantize_rows))
