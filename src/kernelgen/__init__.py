@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING, Any
 from kernelgen import pickled_names
 
 if TYPE_CHECKING:
+    from kernelgen import delta_rule as delta_rule
+    from kernelgen import fbgemm as fbgemm
     from kernelgen import optim as optim
+    from kernelgen import quantized as quantized
+    from kernelgen import rowwise as rowwise
+    from kernelgen import sampling as sampling
+    from kernelgen import shipping as shipping
     from kernelgen import spec as spec
     from kernelgen.embedding.bags import EmbeddingBags as EmbeddingBags
     from kernelgen.embedding.replicas import replicate_tables as replicate_tables
@@ -50,9 +56,13 @@ __all__ = [*_HOMES, *_SUBMODULES]
 pickled_names.register()
 
 
-def __getattr__(name: str) -> Any:
+def _find(name: str) -> Any:
     if name in _SUBMODULES:
         return import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # or a checker would take any name for one of ours
+    __getattr__ = _find
