@@ -109,11 +109,11 @@ class Tensor:
     def of(cls, record: Record, name: str, count: Size) -> "Tensor":
         return cls(name, INT64, (count, len(record.fields)), record=record)
 
-    @property
+    @cached_property
     def dtypes(self) -> tuple[DType, ...]:
         return self.dtype if isinstance(self.dtype, tuple) else (self.dtype,)
 
-    @property
+    @cached_property
     def has_several_types(self) -> bool:
         return len(self.dtypes) > 1
 
@@ -121,7 +121,7 @@ class Tensor:
     def is_vector(self) -> bool:
         return len(self.shape) == 1
 
-    @property
+    @cached_property
     def is_output(self) -> bool:
         return self.access is Access.OUTPUT
 
@@ -212,42 +212,42 @@ class Entry:
     def struct_name(self) -> str:
         return self.name.title().replace("_", "") + "Args"
 
-    @property
+    @cached_property
     def parameters(self) -> list[Argument]:
         """What a caller passes."""
         return [each for each in self.arguments if isinstance(each, Scalar) or not each.is_output]
 
-    @property
+    @cached_property
     def fixed_parameters(self) -> list[Argument]:
         return [each for each in self.parameters if each.name in self.fixed]
 
-    @property
+    @cached_property
     def varying_parameters(self) -> list[Argument]:
         return [each for each in self.parameters if each.name not in self.fixed]
 
-    @property
+    @cached_property
     def omissible(self) -> list[Argument]:
         """The optional tensors that end the parameters."""
         backwards = reversed(self.parameters)
         return list(takewhile(lambda each: isinstance(each, Tensor) and each.optional, backwards))
 
-    @property
+    @cached_property
     def tensors(self) -> list[Tensor]:
         return [each for each in self.arguments if isinstance(each, Tensor)]
 
-    @property
+    @cached_property
     def scalars(self) -> list[Scalar]:
         return [each for each in self.arguments if isinstance(each, Scalar)]
 
-    @property
+    @cached_property
     def inputs(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors if not tensor.is_output]
 
-    @property
+    @cached_property
     def outputs(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.is_output]
 
-    @property
+    @cached_property
     def written(self) -> list[Tensor]:
         """The inputs that the kernel changes, but for records, which autograd never saves."""
         return [each for each in self.inputs if each.access is Access.MUTATE and not each.record]
@@ -279,7 +279,7 @@ class Entry:
         """The `struct` format of `fields`, padded to where the workspace pointer would follow."""
         return "@" + "".join(field.code for field in self.fields) + "0P"
 
-    @property
+    @cached_property
     def offsets(self) -> dict[str, int]:
         codes = "".join(field.code for field in self.fields)
         return {field.name: struct.calcsize(codes[:i]) for i, field in enumerate(self.fields)}
