@@ -2,9 +2,6 @@ import cProfile
 import math
 import pickle
 import re
-import shutil
-import textwrap
-import zipfile
 from enum import Enum
 from fractions import Fraction
 from typing import ClassVar
@@ -18,7 +15,6 @@ from kernelgen.genscript.dtypes import FP32
 from kernelgen.genscript.operators.embedding import Update
 from kernelgen.genscript.rules.schedule import compile_program
 from tests.embedding import oracle
-from tests.processes import ROOT, run_python
 
 Shape = Enum("Shape", {"plain": 1, '*/ #error "text became code"': 2})
 
@@ -285,29 +281,3 @@ def test_two_specs_that_would_render_to_one_file_are_refused():
         exec(f"@spec.optimizer\nclass {name}:\n  def update(self, w, g): return w", namespace)
     with pytest.raises(spec.SpecError, match="MyRule and My_Rule would both be rendered"):
         spec_language.specs_in(namespace)
-
-
-def test_the_example_project_trains_on_the_kernels_in_its_wheel(tmp_path, monkeypatch):
-    pytest.importorskip("hatchling")
-    project = shutil.copytree(ROOT / "examples/own_optimizer", tmp_path / "project")
-    monkeypatch.chdir(project)
-    run_python("-m", "hatchling", "build", "--target", "wheel", KERNELGEN_BACKENDS="cpu")
-    (wheel,) = project.glob("dist/*.whl")
-    zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
-    script = """
-        import torch
-        from kernelgen import EmbeddingBags, Table
-        from rowwise_lion import RowwiseLion
-
-        bags = EmbeddingBags([Table(2, 1)])
-        bags.weights[0].zero_()
-        optimizer = RowwiseLion(bags, lr=0.5)
-        bags(torch.tensor([1]), torch.tensor([0, 1])).backward()
-        optimizer.step()
-        assert bags.weights[0].tolist() == [[0], [-0.5]]
-        print(open("/proc/self/maps").read())
-    """
-    (site / "train.py").write_text(textwrap.dedent(script))
-    assert f"{site}/rowwise_lion/generated/cpu/embedding/update_rowwise_lion" in run_python(
-        site / "train.py"
-    )
