@@ -412,6 +412,34 @@ class Sample(Softmax):
         return super().draw(generator) | {"seed": torch.randint(2**40, (16,), generator=generator)}
 
 
+class SampleWithOptions(Sample):
+    fault = Mistake("history", replacing(7, 777), IndexError, "777")
+
+    @staticmethod
+    def function(logits, temperature, seed, history):
+        options = {"output_tokens": history, "presence_penalty": 0.5, "logprobs": 2}
+        return sampling.sample(logits, temperature=temperature, top_k=50, seed=seed, **options)[:4]
+
+    def draw(self, generator):
+        history = torch.randint(300, (16, 20), generator=generator)
+        return super().draw(generator) | {"history": history}
+
+
+class VerifyDrafts(Subject):
+    fault = Mistake("ids", replacing(3, 777), IndexError, "777")
+    refusals = (Mistake("ids", torch.Tensor.float, TypeError, "draft_token_ids"),)
+    check = Sample.check
+
+    @staticmethod
+    def function(draft, ids, target):
+        return sampling.chain_speculative_sampling(draft, ids, target, seed=1)
+
+    def draw(self, generator):
+        draft, target = (torch.rand(8, n, 300, generator=generator).softmax(2) for n in (2, 3))
+        ids = torch.randint(300, (8, 2), generator=generator)
+        return {"draft": draft, "ids": ids, "target": target}
+
+
 class LayerNorm(Subject):
     differentiable = ("x", "weight", "bias")
     refusals = (
@@ -553,6 +581,7 @@ SUBJECTS = (
     *(DenseGradients, SparseGradients, Fused, InBackward, Fp8, Host, Virtual, Quantized, Serving),
     *(FbgemmTraining, FbgemmCached, FbgemmWithoutOptimizer, FbgemmDense, FbgemmInference),
     *(Softmax, Sample, Chunked, Recurrent, Decode, StatePass, SortBinding, SamplerBinding),
+    *(SampleWithOptions, VerifyDrafts),
     *(LayerNorm, QuantizeRows),
 )
 

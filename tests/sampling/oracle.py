@@ -71,3 +71,40 @@ def chance_of(tokens, expected):
 
 def assert_drawn_from(tokens, expected):
     assert chance_of(tokens, expected) > 1e-4
+
+
+def processed(
+    row,
+    prompt_tokens=(),
+    output_tokens=(),
+    repetition_penalty=1.0,
+    frequency_penalty=0.0,
+    presence_penalty=0.0,
+    logit_bias=((), ()),
+    allowed_tokens=(),
+    bitmask=None,
+):
+    """One row of logits after the bias, the penalties and the masks. Lists are Python's."""
+    logits = row.cpu().double().tolist()
+    tokens = range(len(logits))
+    for token, bias in dict(zip(*logit_bias, strict=True)).items():
+        if token in tokens:
+            logits[token] += bias
+    for token in {*prompt_tokens, *output_tokens}.intersection(tokens):
+        logits[token] *= 1 / repetition_penalty if logits[token] > 0 else repetition_penalty
+    for token in set(output_tokens).intersection(tokens):
+        logits[token] -= frequency_penalty * output_tokens.count(token) + presence_penalty
+    allowed = set(allowed_tokens).intersection(tokens) or tokens
+    for token in tokens:
+        if token not in allowed or (bitmask and not bitmask[token // 32] >> token % 32 & 1):
+            logits[token] = -math.inf
+    return torch.tensor(logits, dtype=torch.float64)
+
+
+def assert_top(tokens, logprobs, expected):
+    """`expected` holds a row's log-probabilities. Of equal ones, the lower token comes first."""
+    tokens, logprobs = tokens.cpu().long(), logprobs.cpu().double()
+    padded = torch.cat([expected, expected.new_full((len(tokens),), -math.inf)])
+    values, order = (each[: len(tokens)] for each in padded.sort(descending=True, stable=True))
+    assert tokens.tolist() == order.where(values > -math.inf, -1).tolist()
+    torch.testing.assert_close(logprobs, values, atol=2e-5, rtol=1e-5)

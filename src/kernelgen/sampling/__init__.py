@@ -7,17 +7,31 @@ is a number, or a tensor with one for each row. Values that tie at a threshold a
 
 from torch import Generator, Tensor
 
+from kernelgen.genscript.rules.logit_spec import Bitmask, Counts, Sparse
 from kernelgen.sampling import aiter
-from kernelgen.sampling.calls import Drawn, check, draw, filter_rows, is_joint
+from kernelgen.sampling.calls import Drawn, draw, filter_rows, is_joint
+from kernelgen.sampling.faults import check
+from kernelgen.sampling.fused import Sampled, sample
+from kernelgen.sampling.processors import LogitProcessor, logit_processor
+from kernelgen.sampling.speculative import chain_speculative_sampling
+from kernelgen.sampling.switch import switch_transformers
 
 __all__ = [
+    "Bitmask",
+    "Counts",
+    "LogitProcessor",
+    "Sampled",
+    "Sparse",
     "aiter",
+    "chain_speculative_sampling",
     "check",
+    "logit_processor",
     "min_p_sampling_from_probs",
     "sample",
     "sampling_from_logits",
     "sampling_from_probs",
     "softmax",
+    "switch_transformers",
     "top_k_mask_logits",
     "top_k_renorm_probs",
     "top_k_sampling_from_probs",
@@ -26,44 +40,6 @@ __all__ = [
     "top_p_renorm_probs",
     "top_p_sampling_from_probs",
 ]
-
-
-def sample(
-    logits: Tensor,
-    *,
-    temperature: Tensor | float | None = 1.0,
-    top_k: Tensor | int | None = None,
-    top_p: Tensor | float | None = None,
-    min_p: Tensor | float | None = None,
-    indices: Tensor | None = None,
-    generator: Generator | None = None,
-    check_nan: bool = False,
-    seed: Tensor | int | None = None,
-    offset: Tensor | int | None = None,
-    return_valid: bool = False,
-) -> Drawn:
-    """Apply temperature, top-k, top-p and min-p, in that order, and draw a token from each row.
-
-    Temperature 0 takes the first of the largest logits. A row with a seed of its own draws the same
-    token wherever it stands in the batch; pass its token count as `offset` to move it along.
-    A `top_k` of -1 or 0 keeps every token. A row that no token can be drawn from raises, on an
-    accelerator in a later draw or in `check`, unless `return_valid` asks for it to be flagged.
-    """
-    return draw(
-        "logits",
-        logits,
-        indices,
-        generator,
-        check_nan,
-        seed,
-        offset,
-        return_valid,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        strict=True,
-    )
 
 
 def sampling_from_probs(

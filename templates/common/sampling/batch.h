@@ -15,6 +15,11 @@ constexpr int kSamples = 2048;
 struct Tiling {
   int size, tile_size, tiles;
   float unit;  // a weight of 1 in fixed point: as fine as lets a whole row's sum fit in 63 bits
+
+  // Evenly spread tokens, in runs of four that share a cache line. The row must have more.
+  KERNELGEN_INLINE int sample(int i) const { return int64_t(i / 4 * 4) * size / kSamples + i % 4; }
+  KERNELGEN_INLINE int start_of(int tile) const { return tile * tile_size; }
+  KERNELGEN_INLINE int end_of(int tile) const { return minimum(start_of(tile + 1), size); }
 };
 
 inline Tiling tiling_for(int size) {
@@ -22,19 +27,19 @@ inline Tiling tiling_for(int size) {
   return {size, tile_size, divide_up(size, tile_size), ldexpf(1, 61 - ilogb(size))};
 }
 
+// A row that `kIsProcessed` derives from this one, and changes the values as they are loaded:
+//   process(values, span)              what most tokens become, in lanes
+//   marked(span), patch(values, ...)   puts in the values of the others
 template <class T>
 struct Row : Tiling {
+  using Value = T;
+  static constexpr bool kIsProcessed = false;
+
   const T* values;
   int64_t stride;
   float nothing;  // the value of a token that cannot be drawn
 
   KERNELGEN_INLINE float operator[](int token) const { return to_float(values[token * stride]); }
-  // Evenly spread, in runs of four that share a cache line. The row must have more tokens.
-  KERNELGEN_INLINE float sample(int i) const {
-    return (*this)[int64_t(i / 4 * 4) * size / kSamples + i % 4];
-  }
-  KERNELGEN_INLINE int start_of(int tile) const { return tile * tile_size; }
-  KERNELGEN_INLINE int end_of(int tile) const { return minimum(start_of(tile + 1), size); }
 };
 
 KERNELGEN_INLINE bool is_share(float value) { return value >= 0 && value <= 1; }
@@ -43,6 +48,9 @@ struct Rule {
   bool logits, joint;
   float temperature, top_p, min_p;
   int top_k;  // 0 if it drops nothing, and negative if it is out of range
+  bool min_p_first = false;
+
+  KERNELGEN_INLINE static Rule keeping_all(bool logits) { return {logits, false, 1, 1, 0, 0}; }
 
   KERNELGEN_INLINE bool has_good_temperature() const {
     return temperature >= 0 && temperature <= FLT_MAX;
@@ -76,13 +84,13 @@ struct Batch {
   bool joint = false;
 
   template <class Args>
-  explicit Batch(const Args& args)
+  Batch(const Args& args, bool logits)
       : values(args.values),
         rows(args.rows),
         row_stride(args.values_stride0),
         stride(args.values_stride1),
         tiling(tiling_for(args.vocabulary)),
-        logits(args.logits),
+        logits(logits),
         temperature{args.temperature, args.shared_temperature},
         top_p{args.top_p, args.shared_top_p},
         top_k(args.top_k),
@@ -104,7 +112,7 @@ struct Batch {
 
 template <class T, class DrawArgs>
 Batch<T> batch_to_draw_from(const DrawArgs& args) {
-  Batch<T> batch(args);
+  Batch<T> batch(args, args.logits);
   batch.min_p = {args.min_p, args.shared_min_p};
   batch.joint = args.joint;
   return batch;
@@ -113,38 +121,19 @@ Batch<T> batch_to_draw_from(const DrawArgs& args) {
 // A draw fails with one of these in place of its token.
 constexpr int kNoToken = -1, kBadValue = -2;
 
-// A call's draws, whichever entry it came through.
-struct Draws {
-  int64_t count, rows;
-  const void* indices;
+struct Seeds {
   const int64_t *seed, *offset;
   int64_t shared_seed, shared_offset;
-  void* tokens;
-  bool* valid;
-  int indices_type, tokens_type;
   bool own_seed, own_offset;
 
   template <class Args>
-  explicit Draws(const Args& args)
-      : count(args.draws),
-        rows(args.rows),
-        indices(args.indices),
-        seed(args.seed),
+  KERNELGEN_HOST_INLINE explicit Seeds(const Args& args)
+      : seed(args.seed),
         offset(args.offset),
         shared_seed(args.shared_seed),
         shared_offset(args.shared_offset),
-        tokens(args.tokens),
-        valid(args.valid),
-        indices_type(args.indices_type),
-        tokens_type(args.tokens_type),
         own_seed(args.seed_count > 1),
         own_offset(args.offset_count > 1) {}
-
-  KERNELGEN_INLINE int64_t index_of(int64_t draw) const {
-    return indices ? read_index(indices, indices_type, draw) : draw;
-  }
-
-  KERNELGEN_INLINE bool is_row(int64_t index) const { return index >= 0 && index < rows; }
 
   // The source of all of a draw's randomness. With a seed of its own, its position has no say.
   KERNELGEN_INLINE uint64_t key_of(int64_t draw) const {
@@ -152,13 +141,44 @@ struct Draws {
     const int64_t its_offset = offset ? offset[own_offset ? draw : 0] : shared_offset;
     return mix(mix(mix(0, its_seed), its_offset), own_seed ? 0 : draw);
   }
+};
+
+// The counterpart of `read_index`.
+KERNELGEN_INLINE void write_token(void* data, int type, int64_t position, int token) {
+  if (type) {
+    static_cast<int64_t*>(data)[position] = token;
+  } else {
+    static_cast<int32_t*>(data)[position] = token;
+  }
+}
+
+// A call's draws, whichever entry it came through.
+struct Draws : Seeds {
+  int64_t count, rows;
+  const void* indices;
+  void* tokens;
+  bool* valid;
+  int indices_type, tokens_type;
+
+  template <class Args>
+  explicit Draws(const Args& args)
+      : Seeds(args),
+        count(args.draws),
+        rows(args.rows),
+        indices(args.indices),
+        tokens(args.tokens),
+        valid(args.valid),
+        indices_type(args.indices_type),
+        tokens_type(args.tokens_type) {}
+
+  KERNELGEN_INLINE int64_t index_of(int64_t draw) const {
+    return indices ? read_index(indices, indices_type, draw) : draw;
+  }
+
+  KERNELGEN_INLINE bool is_row(int64_t index) const { return index >= 0 && index < rows; }
 
   KERNELGEN_INLINE void store(int64_t draw, int token) const {
-    if (tokens_type) {
-      static_cast<int64_t*>(tokens)[draw] = maximum(token, 0);
-    } else {
-      static_cast<int32_t*>(tokens)[draw] = maximum(token, 0);
-    }
+    write_token(tokens, tokens_type, draw, maximum(token, 0));
     if (valid) valid[draw] = token >= 0;
   }
 };

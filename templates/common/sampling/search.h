@@ -16,6 +16,8 @@
 //   tile_at(target)                           where the running sum of those reaches `target`
 //   first_top_tile()
 //   best_in_list(floor, bidder), best_in_tile(tile, floor, bidder)
+//   for_each(count, body)                     shares the numbers below `count` out
+// The list has `listed` entries, which any thread reads as `listed_value(at)`, `listed_token(at)`.
 #pragma once
 #include "common/sampling/measures.h"
 
@@ -107,8 +109,9 @@ KERNELGEN_INLINE int draw_token(Team& team, const Rule& rule, uint64_t key) {
   if (rule.temperature == 0) return team.best_in_tile(team.first_top_tile(), team.top, First{});
 
   float floor = top_k_cutoff(team, rule.top_k);
-  const float shared_out = rule.joint ? ground(team) : floor;
+  float shared_out = rule.joint ? ground(team) : floor;
   if (rule.min_p > 0) floor = maximum(floor, min_p_cutoff(team, rule));
+  if (rule.min_p_first) shared_out = floor;
 
   Amount total = 0, budget = 0;  // no budget means no top-p
   if (rule.top_p < 1) {
@@ -122,6 +125,25 @@ KERNELGEN_INLINE int draw_token(Team& team, const Rule& rule, uint64_t key) {
   }
   if (budget == 0 || floor != shared_out) total = team.weigh_tiles(floor);
   return draw_by_rejection(team, floor, total, budget, key);
+}
+
+// The lowest value that a rule keeps, which a draw need not find. The rule is not joint.
+template <class Team>
+KERNELGEN_INLINE float find_floor(Team& team, const Rule& rule) {
+  float floor = top_k_cutoff(team, rule.top_k);
+  const float least = rule.min_p > 0 ? min_p_cutoff(team, rule) : floor;
+  if (rule.min_p_first) floor = maximum(floor, least);
+  if (rule.top_p < 1) {
+    const Amount total = team.weigh_tiles(floor), budget = share_of(total, rule.top_p);
+    floor = maximum(floor, find_cutoff(team, team.mass, budget, (total - budget) / 8, 0));
+  }
+  return maximum(floor, least);
+}
+
+// The mass from `floor` up, in weights.
+template <class Team>
+KERNELGEN_INLINE float weight_from(Team& team, float floor) {
+  return float(team.is_listed ? team.mass_in_list(floor) : team.weigh_tiles(floor)) / team.row.unit;
 }
 
 // How a row is written out: the values from `floor` up are kept, and the rest become `dropped`.
@@ -142,14 +164,8 @@ KERNELGEN_INLINE Cut find_cut(Team& team, const Rule& rule, bool mask) {
   cut.dropped = mask ? -INFINITY : 0;
   if (team.top == team.row.nothing) return cut;
 
-  cut.floor = top_k_cutoff(team, rule.top_k);
-  if (rule.top_p < 1) {  // Top-p takes its share of what top-k kept.
-    const Amount total = team.weigh_tiles(cut.floor), budget = share_of(total, rule.top_p);
-    cut.floor = maximum(cut.floor, find_cutoff(team, team.mass, budget, (total - budget) / 8, 0));
-  }
-  if (mask) return cut;
-  const Amount kept = team.is_listed ? team.mass_in_list(cut.floor) : team.weigh_tiles(cut.floor);
-  cut.factor = team.row.unit / float(kept);
+  cut.floor = find_floor(team, rule);
+  if (!mask) cut.factor = 1 / weight_from(team, cut.floor);
   return cut;
 }
 

@@ -18,6 +18,11 @@ KERNELGEN_INLINE uint32_t lanes_where(Ints holds) {
 #endif
 }
 
+// 1 in each lane whose bit is set, and 0 in the others.
+KERNELGEN_INLINE Floats bits_as_floats(uint32_t bits) {
+  return truth((int32_t(bits) & (1 << lane_numbers())) != 0);
+}
+
 KERNELGEN_INLINE float greatest_lane(Vector values) {
 #if defined(__AVX512F__)
   return _mm512_reduce_max_ps(values);
@@ -44,18 +49,31 @@ KERNELGEN_INLINE Vector weigh(const Weights& weights, Vector values) {
                         : values * weights.scale;
 }
 
+template <class AnyRow>
+KERNELGEN_INLINE Vector processed(const AnyRow& row, Floats values, Span span) {
+  if constexpr (AnyRow::kIsProcessed) {
+    values = row.process(values, span);
+    if (const auto marked = row.marked(span)) row.patch(values, marked);
+  }
+  return values.lanes;
+}
+
 // Calls `body(values, token)` for each vector of a tile. Lanes past the row's end hold nothing.
-template <class T, class Body>
-KERNELGEN_INLINE void for_each_vector(const Row<T>& row, int tile, const Body& body) {
+template <class AnyRow, class Body>
+KERNELGEN_INLINE void for_each_vector(const AnyRow& row, int tile, const Body& body) {
+  const Row<typename AnyRow::Value>& raw = row;
   const int end = row.end_of(tile);
   int token = row.start_of(tile);
   for (; row.stride == 1 && token + kLanes <= end; token += kLanes) {
-    body(load(row.values, {token, kLanes}).lanes, token);
+    const Span span = {token, kLanes};
+    body(processed(row, load(row.values, span), span), token);
   }
   for (; token < end; token += kLanes) {
-    Vector values = Floats(row.nothing).lanes;
-    for (int at = token; at < minimum(token + kLanes, end); ++at) values[at - token] = row[at];
-    body(values, token);
+    const Span span = {token, minimum(kLanes, end - token)};
+    Vector values = {};
+    for (int lane = 0; lane < span.count; ++lane) values[lane] = raw[token + lane];
+    values = processed(row, values, span);
+    body(lane_numbers() < span.count ? values : Floats(row.nothing).lanes, token);
   }
 }
 

@@ -21,11 +21,13 @@ struct KeepSubnormals {
   ~KeepSubnormals() { fesetmode(&before); }
 };
 
-template <class T>
+inline bool worth_threads(int64_t rows, int64_t work) { return rows * (work + 4096) > 100000; }
+
+template <class AnyRow>
 struct Team : KeepSubnormals {
   static constexpr int kMaxCombs = 8192;
 
-  const Row<T> row;
+  const AnyRow row;
   float top, lowest_top = INFINITY;
   Mass mass;
   bool is_listed = false;
@@ -35,7 +37,7 @@ struct Team : KeepSubnormals {
   float values[kListSize];
   int tokens[kListSize];
 
-  Team(Row<T> source, const Rule& rule) : row(source), top(source.nothing) {
+  Team(AnyRow source, const Rule& rule) : row(source), top(source.nothing) {
     Ints is_good = ~Ints{};
     for (int tile = 0; tile < row.tiles; ++tile) {
       Vector highest = Floats(source.nothing).lanes;
@@ -78,8 +80,8 @@ struct Team : KeepSubnormals {
     for_each_vector(row, tile, [&](Vector lanes, int token) {
       uint32_t found = lanes_where(lanes >= low) & lanes_where(lanes <= high);
       for (; found; found &= found - 1) {
-        const int at = token + __builtin_ctz(found);
-        if (at < row.size) body(row[at], at);
+        const int lane = __builtin_ctz(found);
+        if (token + lane < row.size) body(lanes[lane], token + lane);
       }
     });
   }
@@ -111,7 +113,7 @@ struct Team : KeepSubnormals {
     if constexpr (kSource == Source::kTops) {
       std::for_each_n(combs ? comb_tops : tops, combs ? combs : row.tiles, add);
     } else if constexpr (kSource == Source::kSample) {
-      for (int i = 0; i < kSamples; ++i) add(row.sample(i));
+      for (int i = 0; i < kSamples; ++i) add(row[row.sample(i)]);
     } else if constexpr (kSource == Source::kList) {
       std::for_each_n(values, listed, add);
     } else {
@@ -177,6 +179,13 @@ struct Team : KeepSubnormals {
     return sum;
   }
 
+  template <class Body>
+  void for_each(int count, const Body& body) const {
+    for (int at = 0; at < count; ++at) body(at);
+  }
+
+  float listed_value(int at) const { return values[at]; }
+  int listed_token(int at) const { return tokens[at]; }
   int tile_at(Amount target) const { return maximum(locate(row.tiles, target).index, 0); }
   int first_top_tile() const { return std::max_element(tops, tops + row.tiles) - tops; }
 

@@ -1,6 +1,6 @@
 // Eight adjacent threads read a chunk of a row, in whole cache lines.
 #pragma once
-#include "simt/pack.h"
+#include "simt/floats.h"
 #include "common/sampling/measures.h"
 
 namespace kernelgen {
@@ -9,6 +9,11 @@ constexpr int kGroupLanes = 8;
 constexpr int kHeld = kChunk / kGroupLanes;  // the values that each thread gets
 
 KERNELGEN_INLINE int group_lane() { return threadIdx.x % kGroupLanes; }
+
+// 1 in each lane whose bit is set, and 0 in the others.
+KERNELGEN_INLINE Floats bits_as_floats(uint32_t bits) {
+  return make_floats([&](int lane) { return bits & 1 << lane ? 1.0f : 0.0f; });
+}
 
 // The 16 bytes at `skew` bytes past an aligned address.
 KERNELGEN_INLINE Pack<uint32_t, 4> read_skewed(const uint32_t* aligned, int skew) {
@@ -58,6 +63,40 @@ struct Chunk {
     }
   }
 
+  // It has no branch before the patches, so that all of its loads are on their way together.
+  template <class AnyRow>
+  KERNELGEN_INLINE Chunk processed(const AnyRow& row) const {
+    Chunk chunk = *this;
+    if constexpr (AnyRow::kIsProcessed) {
+      constexpr int kSpans = kHeld / kLanes;
+      constexpr int kOwnBits = (kChunk - kPacked * kGroupLanes) | (kPacked - 1);  // 0 in `first`
+      const auto span = [&](int i) {
+        // With `|`, a compiler sees that the spans' bits lie in adjacent words.
+        const int start = (first & ~kOwnBits) | (token(i * kLanes) - first);
+        return Span{start, minimum(row.size - start, kLanes), false};
+      };
+      decltype(row.marked(Span{})) marks[kSpans];
+      Floats lanes[kSpans];
+#pragma unroll
+      for (int i = 0; i < kSpans; ++i) marks[i] = row.marked(span(i));
+#pragma unroll
+      for (int i = 0; i < kSpans; ++i) {
+        lanes[i] = row.process(make_floats([&](int j) { return values[i * kLanes + j]; }), span(i));
+      }
+#pragma unroll
+      for (int i = 0; i < kSpans; ++i) row.patch(lanes[i], marks[i]);
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) chunk.values[i] = lanes[i / kLanes].lanes[i % kLanes];
+      if (token(kHeld - 1) >= row.size) {
+#pragma unroll
+        for (int i = 0; i < kHeld; ++i) {
+          if (token(i) >= row.size) chunk.values[i] = row.nothing;
+        }
+      }
+    }
+    return chunk;
+  }
+
   KERNELGEN_INLINE float weight_from(float floor, Weights weights) const {
     float sum = 0;
     if (weights.logits) {  // tested once, so that each loop is compiled for its own case
@@ -81,11 +120,11 @@ struct Chunk {
   }
 };
 
-template <class T, class Body>
-KERNELGEN_INLINE void for_each_chunk(const Row<T>& row, int tile, Body body, bool once = false) {
+template <class AnyRow, class Body>
+KERNELGEN_INLINE void for_each_chunk(const AnyRow& row, int tile, Body body, bool once = false) {
 #pragma unroll 1
   for (int at = 0; at < row.tile_size; at += kChunk) {
-    body(Chunk<T>(row, row.start_of(tile) + at, once));
+    body(Chunk<typename AnyRow::Value>(row, row.start_of(tile) + at, once).processed(row));
   }
 }
 

@@ -1,7 +1,7 @@
 // A block as the Team of common/sampling/search.h. Every function gives all threads one answer.
 // A search is mostly straight-line code that runs once, so its time follows its length.
 #pragma once
-#include "simt/sampling/chunk.h"
+#include "simt/sampling/summary.h"
 #include "simt/sampling/votes.h"
 #include "common/sampling/search.h"
 
@@ -14,15 +14,6 @@ constexpr int kFew = 128;                         // so few values that all pair
 static_assert(Bins::kMost == kMaxTiles && kSamples == kMaxTiles);
 
 KERNELGEN_INLINE int owned(int i) { return threadIdx.x * kOwned + i; }
-
-// What the first pass learns of a tile. Logits are weighed against the tile's own top, and
-// probabilities are summed as they are. A tile with a bad value has an infinite top.
-struct alignas(8) Summary {
-  float top, weight;
-};
-
-// Without them the first pass is a third of the arithmetic, which shows on 16-bit rows.
-KERNELGEN_INLINE bool needs_weights(const Rule& rule) { return rule.top_k == 0 || rule.joint; }
 
 struct Scratch {
   // An amount for each bin, tile or listed value, in halves: 64-bit atomics are slow here.
@@ -54,11 +45,13 @@ struct Scratch {
   }
 };
 
-template <class T>
+template <class AnyRow>
 struct Team {
+  using T = typename AnyRow::Value;
+
   Scratch& scratch;
   Votes votes;
-  const Row<T> row;
+  const AnyRow row;
   const Summary* const summaries;
   float tops[kOwned];
   float top, lowest_top;
@@ -67,9 +60,8 @@ struct Team {
   int listed = 0;
 
   // Only starts the loads, so that a caller's own loads overlap them. `begin` must follow.
-  KERNELGEN_INLINE Team(Scratch& scratch, const Batch<T>& batch, const Summary* all, int64_t index)
-      : scratch(scratch), votes(scratch.cells), row(batch.row(index)),
-        summaries(all + index * row.tiles) {
+  KERNELGEN_INLINE Team(Scratch& scratch, const AnyRow& row, const Summary* all, int64_t index)
+      : scratch(scratch), votes(scratch.cells), row(row), summaries(all + index * row.tiles) {
 #pragma unroll
     for (int i = 0; i < kOwned; ++i) {
       tops[i] = owned(i) < row.tiles ? summaries[owned(i)].top : row.nothing;
@@ -151,11 +143,19 @@ struct Team {
   }
 
   template <class Body>
-  KERNELGEN_INLINE void for_each_listed(float floor, Body body) {
+  KERNELGEN_INLINE void for_each(int count, Body body) const {
 #pragma unroll 1
-    for (int at = threadIdx.x; at < listed; at += kTeamThreads) {
-      if (scratch.values[at] >= floor) body(scratch.values[at], scratch.tokens[at]);
-    }
+    for (int at = threadIdx.x; at < count; at += kTeamThreads) body(at);
+  }
+
+  KERNELGEN_INLINE float listed_value(int at) const { return scratch.values[at]; }
+  KERNELGEN_INLINE int listed_token(int at) const { return scratch.tokens[at]; }
+
+  template <class Body>
+  KERNELGEN_INLINE void for_each_listed(float floor, Body body) {
+    for_each(listed, [&](int at) {
+      if (listed_value(at) >= floor) body(listed_value(at), listed_token(at));
+    });
   }
 
   template <Source kSource, class Measure>
@@ -181,7 +181,7 @@ struct Team {
       } else if constexpr (kSource == Source::kSample) {
         float samples[kOwned];
 #pragma unroll
-        for (int i = 0; i < kOwned; ++i) samples[i] = row.sample(owned(i));
+        for (int i = 0; i < kOwned; ++i) samples[i] = row[row.sample(owned(i))];
 #pragma unroll
         for (const float own : samples) add(own);
       } else {

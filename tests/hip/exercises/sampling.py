@@ -7,6 +7,7 @@ from tests.sampling.test_filters import (
     check_top_p,
     test_softmax_with_a_temperature_for_each_row,
 )
+from tests.sampling.test_processing import check_everything
 
 
 def exercise(device):
@@ -17,3 +18,4 @@ def exercise(device):
     for settings in ({"top_k": 5, "top_p": 0.9}, {"top_p": 0.3}):
         check_frequencies(logits[0], settings, 10, device)
     test_softmax_with_a_temperature_for_each_row(device)
+    check_everything(logits[:1, :2001], device, length=400)

@@ -1,4 +1,4 @@
-"""Token sampling: draw from a filtered row, or write the filtered row out.
+"""Draws from a filtered row, or writes the filtered row out.
 
 Let n(i) be the count, and m(i) the share of the mass, of the entries strictly greater than entry i.
 Top-k keeps i when n(i) < k, top-p when m(i) < p, and min-p when its probability is at least `min_p`
@@ -12,7 +12,9 @@ from kernelgen.genscript.arguments import Access, Argument, Entry, Limit, Scalar
 from kernelgen.genscript.dtypes import BOOL, FLOATS, FP32, INDICES, INT64, DType
 from kernelgen.genscript.faults import FAULT_ARGUMENT, FaultCodes
 from kernelgen.genscript.signatures import Result, Signature, TypeOf
-from kernelgen.genscript.variant import Operator, Selection, Variant
+from kernelgen.genscript.variant import Variant
+
+DOC = "Token sampling with penalties, masks, temperature, top-k, top-p and min-p, and of drafts."
 
 MAX_VOCABULARY = 2**30
 # So that a launch has fewer than 2^31 blocks. Offsets are 64-bit.
@@ -36,38 +38,66 @@ class FaultCode(FaultCodes):
 # The entries that draw tokens, with the highest fault code that each reports.
 HIGHEST_CODES = {"draw": 0, "checked_draw": FaultCode.BAD_MIN_P, "strict_draw": FaultCode.EMPTY_ROW}
 
-_CALLED = "{'logits' if logits else 'probs'}"  # This is what the public functions call `values`.
-_ROW_LIMITS = (
-    Limit(
-        f"0 < vocabulary <= {MAX_VOCABULARY}",
-        f"{_CALLED} must have 1 to {MAX_VOCABULARY:,} tokens in a row, got {{vocabulary:,}}",
-    ),
-    Limit(
-        f"rows <= {MAX_ROWS} and rows * vocabulary <= {MAX_VALUES}",
-        f"{_CALLED} can have up to {MAX_ROWS:,} rows and {MAX_VALUES:,} values, "
-        "got {[rows, vocabulary]}",
-    ),
-)
-_DRAW_LIMITS = (
-    *_ROW_LIMITS,
-    Limit(f"draws <= {MAX_ROWS}", f"indices can ask for up to {MAX_ROWS:,} draws, got {{draws:,}}"),
-    *(
+SHAPE = ("rows", "vocabulary")
+
+
+def row_limits(called: str, most: int = MAX_VOCABULARY) -> tuple[Limit, ...]:
+    """`called` is what the public functions call `values`."""
+    return (
         Limit(
-            f"{name} is None or {name}_count == draws or {name}_count == 1",
-            f"{name} must hold one number, or one for each of the {{draws}} draws, "
+            f"0 < vocabulary <= {most}",
+            f"{called} must have 1 to {most:,} tokens in a row, got {{vocabulary:,}}",
+        ),
+        Limit(
+            f"rows <= {MAX_ROWS} and rows * vocabulary <= {MAX_VALUES}",
+            f"{called} can have up to {MAX_ROWS:,} rows and {MAX_VALUES:,} values, "
+            "got {[rows, vocabulary]}",
+        ),
+    )
+
+
+def seed_limits(count: str) -> Iterator[Limit]:
+    for name in "seed", "offset":
+        yield Limit(
+            f"{name} is None or {name}_count == {count} or {name}_count == 1",
+            f"{name} must hold one number, or one for each of the {{{count}}} {count}, "
             f"got {{{name}_count}}",
         )
-        for name in ("seed", "offset")
-    ),
+
+
+_ROW_LIMITS = row_limits("{'logits' if logits else 'probs'}")
+DRAW_LIMITS = (
+    Limit(f"draws <= {MAX_ROWS}", f"indices can ask for up to {MAX_ROWS:,} draws, got {{draws:,}}"),
+    *seed_limits("draws"),
 )
 
 
-def _setting(name: str, dtypes: tuple[DType, ...], length: str, doc: str) -> tuple[Argument, ...]:
+def setting(name: str, dtypes: tuple[DType, ...], length: str, doc: str) -> tuple[Argument, ...]:
     """A number that comes as a tensor, or else as `shared_<name>`."""
     return (
         Tensor(name, dtypes, (length,), optional=True, doc=doc),
         Scalar(f"shared_{name}", dtypes[-1], doc=f"for all, if `{name}` is null"),
     )
+
+
+FILTERS = (
+    *setting("temperature", (FP32,), "rows", "of logits; 0 is greedy"),
+    *setting("top_k", INDICES, "rows", "0 and -1 keep all"),
+    *setting("top_p", (FP32,), "rows", "1 keeps all"),
+)
+MIN_P = setting("min_p", (FP32,), "rows", "0 keeps all")
+SEEDS = (
+    *setting("seed", (INT64,), "seed_count", "one, or one for each draw"),
+    *setting("offset", (INT64,), "offset_count", "one, or one for each draw"),
+)
+DRAWS = (
+    # Not an output: Inductor 2.11 fails on an operator that returns a tensor while another, which
+    # it may write to, is absent.
+    Tensor("tokens", INDICES, ("draws",), Access.MUTATE),
+    Tensor("valid", BOOL, ("draws",), Access.MUTATE, optional=True),
+    Tensor("indices", INDICES, ("draws",), optional=True, doc="the row of each draw"),
+    *SEEDS,
+)
 
 
 @dataclass(frozen=True)
@@ -91,25 +121,13 @@ class Sampler(Variant):
 
     @property
     def entries(self) -> tuple[Entry, ...]:
-        shape = ("rows", "vocabulary")
         rows = (
-            Tensor("values", self.values, shape, strided=True),
+            Tensor("values", self.values, SHAPE, strided=True),
             Scalar("logits", BOOL, doc="or else probabilities, which need not sum to 1"),
-            *_setting("temperature", (FP32,), "rows", "of logits; 0 is greedy"),
-            *_setting("top_k", INDICES, "rows", "0 and -1 keep all"),
-            *_setting("top_p", (FP32,), "rows", "1 keeps all"),
+            *FILTERS,
         )
-        drawing = (
-            *_setting("min_p", (FP32,), "rows", "0 keeps all"),
-            Scalar("joint", BOOL, doc="whether top-p shares out the row, or what top-k kept"),
-            # Not an output: Inductor 2.11 fails on an operator that returns a tensor while another,
-            # which it may write to, is absent.
-            Tensor("tokens", INDICES, ("draws",), Access.MUTATE),
-            Tensor("valid", BOOL, ("draws",), Access.MUTATE, optional=True),
-            Tensor("indices", INDICES, ("draws",), optional=True, doc="the row of each draw"),
-            *_setting("seed", (INT64,), "seed_count", "one, or one for each draw"),
-            *_setting("offset", (INT64,), "offset_count", "one, or one for each draw"),
-        )
+        joint = Scalar("joint", BOOL, doc="whether top-p shares out the row, or what top-k kept")
+        drawing = (*MIN_P, joint, *DRAWS)
         draw = "Draw tokens in proportion to their probability, among those that the filters keep."
         draws = (
             Entry(
@@ -117,7 +135,7 @@ class Sampler(Variant):
                 draw,
                 (*rows, *drawing, FAULT_ARGUMENT) if reports else (*rows, *drawing),
                 workspace=True,
-                limits=_DRAW_LIMITS,
+                limits=(*_ROW_LIMITS, *DRAW_LIMITS),
             )
             for name, reports in self.draws.items()
         )
@@ -125,7 +143,7 @@ class Sampler(Variant):
             Entry(
                 name,
                 "Apply top-k, then top-p. Give probabilities, or with `mask` the kept logits.",
-                (*rows, Scalar("mask", BOOL), Tensor("output", output, shape, Access.OUTPUT)),
+                (*rows, Scalar("mask", BOOL), Tensor("output", output, SHAPE, Access.OUTPUT)),
                 workspace=True,
                 limits=_ROW_LIMITS,
             )
@@ -176,15 +194,3 @@ FILTER = replace(
     faults=None,
 )
 FILTER_TO_FP32 = replace(FILTER, name="sampling_filter_to_fp32")
-
-
-def variants(selection: Selection) -> Iterator[Variant]:
-    return map(Sampler, selection.weights_dtypes)
-
-
-OPERATOR = Operator(
-    "sampling",
-    "Token sampling with temperature, top-k, top-p and min-p.",
-    variants,
-    is_prebuilt=lambda variant: True,
-)
