@@ -10,6 +10,7 @@ from kernelgen import sampling  # noqa: E402
 from tests.sampling.oracle import assert_drawn_from  # noqa: E402
 from tests.sampling.test_draws import repeats  # noqa: E402
 from tests.sampling.test_filters import check_top_k, check_top_p  # noqa: E402
+from tests.sampling.test_generate import SETTINGS, check_scores  # noqa: E402
 
 PROMPT = "On the first day of spring, the people of New York went to the"
 
@@ -48,6 +49,12 @@ def test_frequencies_match_the_warpers_of_transformers(hardware, logits, top_k):
     settings = {"temperature": 0.8, "top_k": top_k, "top_p": 0.9, "min_p": 0.01}
     tokens = sampling.sample(row.to(hardware), indices=repeats(10_000, hardware), **settings)
     assert_drawn_from(tokens, warpers(None, row.double()).softmax(1)[0])
+
+
+@pytest.mark.parametrize("settings", SETTINGS[:2], ids=str)
+def test_a_switched_generate_has_the_scores_of_transformers(writer, settings):
+    prompt = writer.tokenizer(PROMPT, return_tensors="pt").to(writer.device)
+    check_scores(writer.model, prompt.input_ids, settings)
 
 
 def test_generation(writer):
