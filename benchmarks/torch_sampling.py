@@ -78,3 +78,55 @@ def filter_rows(values: Tensor, rule: Rule, use_sort: bool) -> Tensor:
         cutoff = values.topk(rule.top_k, sorted=False).values.amin(1, keepdim=True)
     kept = values.masked_fill(values < cutoff, -torch.inf if rule.logits else 0)
     return kept if rule.logits else kept.div_(kept.sum(1, keepdim=True))
+
+
+def _spread(tokens: Tensor, amounts: Tensor, size: int) -> Tensor:
+    """A sum for each token of each row. Padding goes to a spare column."""
+    spread = amounts.new_zeros(len(tokens), size + 1)
+    return spread.scatter_add_(1, tokens.where(tokens >= 0, size), amounts)[:, :size]
+
+
+def process(logits: Tensor, options: dict[str, Any]) -> Tensor:
+    """The bias, penalties and masks that `options` hold, as `sample` takes them."""
+    values, size = logits.float(), logits.shape[1]
+
+    def counts(name: str) -> Tensor:
+        return _spread(options[name], torch.ones_like(options[name], dtype=torch.int32), size)
+
+    if "logit_bias" in options:
+        values = values + _spread(*options["logit_bias"], size)
+    if "output_tokens" in options:
+        said, penalty = counts("output_tokens"), options["repetition_penalty"][:, None]
+        repeated = torch.where(values > 0, values / penalty, values * penalty)
+        values = torch.where(counts("prompt_tokens") + said > 0, repeated, values)
+        values = values - options["frequency_penalty"][:, None] * said
+        values = values - options["presence_penalty"][:, None] * (said > 0)
+    if "allowed_tokens" in options:
+        has_list = (options["allowed_tokens"] >= 0).any(1, keepdim=True)
+        values = values.masked_fill(has_list & (counts("allowed_tokens") == 0), -torch.inf)
+    if "bitmask" in options:
+        bits = options["bitmask"][..., None] >> torch.arange(32, device=values.device).int() & 1
+        values = values.masked_fill(bits.flatten(1)[:, :size] == 0, -torch.inf)
+    return values
+
+
+def whole_step(logits: Tensor, options: dict[str, Any], rule: Rule) -> tuple[Tensor, ...]:
+    """The tokens, and with `logprobs` their raw log-probabilities and the top ones."""
+    tokens = draw(process(logits, options), rule, use_sort=False)
+    if "logprobs" not in options:
+        return (tokens,)
+    total, top = logits.float().logsumexp(1, keepdim=True), logits.topk(options["logprobs"])
+    drawn = (logits.gather(1, tokens[:, None]) - total)[:, 0]
+    return tokens, drawn, top.indices, top.values - total
+
+
+def verify_chain(draft: Tensor, ids: Tensor, target: Tensor) -> Tensor:
+    """Reads only the pair of rows that each chain draws its last token from."""
+    rows, drafts = ids.shape
+    wanted, offered = (probs.gather(2, ids[..., None])[..., 0] for probs in (target, draft))
+    last = (torch.rand(ids.shape, device=ids.device) * offered < wanted).cumprod(1).sum(1)
+    chains, places = (torch.arange(count, device=ids.device) for count in (rows, drafts + 1))
+    refused = draft[chains, last.clamp(max=drafts - 1)] * (last < drafts)[:, None]
+    drawn = _pick((target[chains, last].float() - refused).clamp(min=0))
+    tokens = torch.nn.functional.pad(ids, (0, 1)).scatter(1, last[:, None], drawn)
+    return tokens.where(places <= last[:, None], -1)

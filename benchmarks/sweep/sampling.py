@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch._inductor.exc import InductorError
 from benchmarks import timing, torch_sampling
 from benchmarks.drawing import log_uniform
 from benchmarks.sampling import make_inputs
+from benchmarks.sampling_step import PARTS, make_chains, make_options, rotating
 from benchmarks.sweep import Result
 from benchmarks.torch_sampling import Rule
 from kernelgen import sampling
@@ -102,15 +103,37 @@ def check_rows(rows: Tensor, values: Tensor, rule: Rule) -> None:
         assert (rows - expected).abs().sum(1).max() < 0.02, "the rows differ from torch's"
 
 
-def measure(draw: random.Random, device: torch.device) -> Iterator[Result]:
+class Rows(NamedTuple):
+    kind: str
+    batch: int
+    size: int
+    device: torch.device
+    dtype: torch.dtype
+
+    def make(self, of: str) -> list[Tensor]:
+        made = make_inputs(f"{self.kind} {of}", self.batch, self.size, self.device, INPUTS)
+        return [values.to(self.dtype) for values in made]
+
+    def __str__(self) -> str:
+        return f"{self.batch} x {self.size:,} {str(self.dtype)[6:]} {self.kind}"
+
+
+class Case(NamedTuple):
+    """Each function takes one of the inputs, and then its own arguments by name."""
+
+    name: str
+    inputs: list[Tensor]
+    ours: Callable[..., Any]
+    arguments: dict[str, Any]
+    check: Callable[[Any], None]  # of our result for the first input
+    theirs: Callable[..., Any]
+    peers: dict[str, dict[str, Any]]
+
+
+def function_case(draw: random.Random, rows: Rows) -> Case:
     function = draw.choice(list(FUNCTIONS))
-    name = function.__name__
-    budget = 2**18 if device.type == "cpu" else 2**25  # values in a batch, which the peer must sort
-    size = log_uniform(draw, 1000, 2**18 - 1) | 1
-    batch = log_uniform(draw, 1, min(512, budget // size))
-    kind, dtype = draw.choice(("peaked", "flat")), draw.choice(DTYPES)
-    kind += " probs" if name.endswith("probs") else " logits"
-    inputs = [values.to(dtype) for values in make_inputs(kind, batch, size, device, INPUTS)]
+    name, (_, batch, size, device, _) = function.__name__, rows
+    inputs = rows.make(kind := "probs" if name.endswith("probs") else "logits")
     numbers = {key: x for key, x in draw_settings(draw, size).items() if key in FUNCTIONS[function]}
     is_per_row = draw.random() < 0.5
     settings: dict[str, Any] = {
@@ -121,35 +144,84 @@ def measure(draw: random.Random, device: torch.device) -> Iterator[Result]:
     if is_joint and not name.startswith("aiter"):
         settings["filter_apply_order"] = "joint"
     rule = Rule("logits" in kind, joint=is_joint, largest_k=int(numbers.get("top_k", 0)), **columns)
-    words = [f"{name}, {batch} x {size:,} {str(dtype)[6:]} {kind}"]
+    words = [f"{name}, {rows} {kind}"]
     words += [f"{key} {'to ' * is_per_row}{x:,}" for key, x in numbers.items()]
     case = ", ".join(words + ["joint"] * is_joint)
 
     is_draw = "sampl" in name
     plain = torch_sampling.draw if is_draw else torch_sampling.filter_rows
     check = check_tokens if is_draw else check_rows
-    peers = {"torch topk": False, "torch sort": True} if "top_k" in numbers else {"torch": True}
+    sorts = {"torch topk": False, "torch sort": True} if "top_k" in numbers else {"torch": True}
+    peers = {peer: {"rule": rule, "use_sort": use_sort} for peer, use_sort in sorts.items()}
+    checked = partial(check, values=inputs[0], rule=rule)
+    return Case(case, inputs, function, settings, checked, plain, peers)
 
-    def calls(ours: Callable[..., Tensor], theirs: Callable[..., Tensor]) -> list[timing.Call]:
-        check(ours(inputs[0], **settings), inputs[0], rule)
-        bound = [partial(ours, **settings)]
-        bound += [partial(theirs, rule=rule, use_sort=use_sort) for use_sort in peers.values()]
-        return [partial(lambda f, turn: f(inputs[turn % INPUTS]), each) for each in bound]
+
+def step_case(draw: random.Random, rows: Rows) -> Case:
+    """`sample` with some of its options."""
+    inputs, parts = rows.make("logits"), draw.sample(PARTS, draw.randint(1, len(PARTS)))
+    history, settings = log_uniform(draw, 5, 8192), draw_settings(draw, rows.size)
+    options = make_options(inputs[0], parts, history)
+    rule = Rule(logits=True, largest_k=int(settings["top_k"]), **settings)
+    words = [f"sample, {rows} logits", *(f"{key} {x:,}" for key, x in settings.items()), *parts]
+    words += [f"{history:,} earlier tokens"] * ("penalties" in parts)
+
+    def check(found: Any) -> None:
+        if "logprobs" in options:
+            expected = inputs[0].float().log_softmax(1).topk(options["logprobs"]).values
+            torch.testing.assert_close(found.top_logprobs, expected, atol=1e-4, rtol=0)
+        tokens = found.tokens if "logprobs" in options else found
+        check_tokens(tokens, torch_sampling.process(inputs[0], options), rule)
+
+    theirs = torch_sampling.whole_step, {"torch": {"options": options, "rule": rule}}
+    return Case(", ".join(words), inputs, sampling.sample, settings | options, check, *theirs)
+
+
+def chain_case(draw: random.Random, rows: Rows) -> Case:
+    drafts = draw.randint(1, 8)
+    draft, ids, target = make_chains(rows.kind, rows.batch, rows.size, rows.device, drafts)
+    target = target.to(rows.dtype)
+
+    def check(found: Any) -> None:
+        tokens, _, emitted = found
+        is_kept = torch.arange(drafts, device=rows.device) < emitted[:, None]
+        assert torch.equal(tokens[:, :-1][is_kept], ids[is_kept]), "a kept draft was changed"
+        chances = target.gather(2, tokens.clamp(min=0)[..., None])[..., 0]
+        assert (chances[tokens >= 0] > 0).all(), "a token with no probability was drawn"
+
+    name = f"chain_speculative_sampling, {rows} probs, {drafts} drafts"
+    ours = sampling.chain_speculative_sampling, {"draft_token_ids": ids, "target_probs": target}
+    theirs = torch_sampling.verify_chain, {"torch": {"ids": ids, "target": target}}
+    return Case(name, [draft.to(rows.dtype)] * INPUTS, *ours, check, *theirs)
+
+
+def measure(draw: random.Random, device: torch.device) -> Iterator[Result]:
+    budget = 2**18 if device.type == "cpu" else 2**25  # values in a batch, which the peer must sort
+    size = log_uniform(draw, 1000, 2**18 - 1) | 1
+    batch = log_uniform(draw, 1, min(512, budget // size))
+    rows = Rows(draw.choice(("peaked", "flat")), batch, size, device, draw.choice(DTYPES))
+    case = draw.choices((function_case, step_case, chain_case), (5, 2, 1))[0](draw, rows)
+    inputs, peers = case.inputs, case.peers
+
+    def calls(ours: Callable[..., Any], theirs: Callable[..., Any]) -> list[timing.Call]:
+        case.check(ours(inputs[0], **case.arguments))
+        bound = [partial(ours, **case.arguments), *(partial(theirs, **x) for x in peers.values())]
+        return [rotating(each, inputs) for each in bound]
 
     def result(interface: str, ours: float, *theirs: float) -> Result:
         fastest, peer = min(zip(theirs, peers, strict=True))
-        return Result(case, interface, peer, fastest, ours)
+        return Result(case.name, interface, peer, fastest, ours)
 
-    eager = calls(function, plain)
+    eager = calls(case.ours, case.theirs)
     yield (first := result("eager", *timing.time_eager(eager, device, INPUTS, rounds=3)))
     if device.type == "cuda":
         yield result("replayed", *(timing.time_graph(each, device, INPUTS, 3) for each in eager))
     peers = {first.peer: peers[first.peer]}  # compiling takes seconds
     torch.compiler.reset()
     compile_whole = partial(torch.compile, fullgraph=True, dynamic=False)
-    compiled = calls(compile_whole(function), compile_whole(plain))
+    compiled = calls(compile_whole(case.ours), compile_whole(case.theirs))
     try:
         compiled[1](0)
     except InductorError:  # torch 2.11 cannot compile some long running sums
-        compiled[1] = calls(function, plain)[1]
+        compiled[1] = calls(case.ours, case.theirs)[1]
     yield result("compiled", *timing.time_eager(compiled, device, INPUTS, rounds=3))
