@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 import weakref
 from functools import partial
 from types import SimpleNamespace
@@ -463,6 +464,17 @@ def an_unshared_gradient_is_not_stepped():
             each.step()
     plain_step(None, optimizer, wrapped(SAMPLE).backward)
     assert optimizer.step_count == 1
+
+
+def an_update_in_backward_that_must_wait_is_reported():
+    wrapped, optimizer = wrapped_model(in_backward=True)
+    with pytest.warns(RuntimeWarning, match="outside the wrapped model's forward"):
+        wrapped.module(SAMPLE).backward()
+    with warnings.catch_warnings(action="error", category=RuntimeWarning), wrapped.no_sync():
+        wrapped(SAMPLE).backward()
+    assert optimizer.step_count == 0
+    wrapped(SAMPLE).backward()
+    assert optimizer.step_count == 3
 
 
 def one_ranks_mistake_is_raised_on_all():

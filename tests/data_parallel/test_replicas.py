@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed._composable import replicate
 from torch.nn.parallel import DistributedDataParallel
@@ -46,6 +45,7 @@ HABITS = (
 )
 REFUSALS = (
     scenarios.an_unshared_gradient_is_not_stepped,
+    scenarios.an_update_in_backward_that_must_wait_is_reported,
     scenarios.one_ranks_mistake_is_raised_on_all,
     scenarios.ranks_that_differ_are_refused,
     scenarios.what_would_drift_is_refused,
@@ -59,16 +59,6 @@ def test_two_ranks_stay_in_step_or_are_refused(tmp_path):
 
 def test_three_ranks_stay_in_step(tmp_path):
     run(scenarios.in_turn, 3, tmp_path, *TRAINING)
-
-
-@pytest.fixture
-def one_rank(hardware, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    backend = dist.get_default_backend_for_device(hardware)
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 def test_one_rank_exchanges_through_its_devices_backend(hardware, one_rank):

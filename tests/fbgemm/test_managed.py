@@ -6,7 +6,13 @@ import gc
 import pytest
 import torch
 
-from kernelgen.fbgemm import OptimType, RecordCacheMetrics, SparseType
+from kernelgen.fbgemm import (
+    EmbeddingLocation,
+    IntNBitTableBatchedEmbeddingBagsCodegen,
+    OptimType,
+    RecordCacheMetrics,
+    SparseType,
+)
 from tests.fbgemm.small_modules import assert_same, split, train
 
 MANAGED = ["MANAGED", "MANAGED_CACHING"]
@@ -124,3 +130,15 @@ def test_flat_buffers_are_views_of_all_the_tables(hardware):
         assert_same(*modules)
     saved = modules[0].state_dict()["weights_uvm"]
     assert saved.data_ptr() == modules[0].bags.weights[0].data_ptr()  # so it takes no memory
+
+
+@pytest.mark.parametrize("location", MANAGED)
+def test_quantized_views_are_on_the_device_too(hardware, location):
+    specs = [("", 9, 4, SparseType.FP32, EmbeddingLocation[location])] * 2
+    module = IntNBitTableBatchedEmbeddingBagsCodegen(specs, device=hardware)
+    ids, (view, _) = torch.tensor([2, 5], device=hardware), module.split_embedding_weights()[0]
+    assert view.device == module.weights_uvm.device == hardware
+    view.view(torch.float32)[ids] = 7
+    saved = module.state_dict()["bags.weight.table0.fp32"]
+    assert saved.is_cpu and saved.view(torch.float32).sum() == 7 * 8
+    assert (rows_read(module, ids) == 7).all()

@@ -50,7 +50,7 @@ class Recorder:
         self.on_discard: Callable[[], None] = lambda: None
         # If other ranks have the same tables: who is told of each batch, weakly, and the batches
         # that those ranks have yet to get.
-        self._replicas: Callable[[], Callable[[], None] | None] | None = None
+        self._replicas: Callable[[], Callable[[], bool] | None] | None = None
         self.local: list[Batch] = []
         self._dropped = 0
         self.rounds = 0  # the times that gradients have been stepped or dropped
@@ -111,7 +111,13 @@ class Recorder:
             if self._replicas is None or (tell_replicas := self._replicas()) is None:
                 return self.keep(batch)
             self.keep(batch, is_local=True)
-            tell_replicas()
+            if not tell_replicas() and self.on_gradient is not None:  # no step() will refuse it
+                warnings.warn(
+                    "these tables are replicated, and were looked up outside the wrapped model's "
+                    "forward. They are not updated until a backward through that",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
 
     def keep(self, batch: Batch, is_local: bool = False) -> None:
         """The caller holds the lock."""
@@ -131,7 +137,7 @@ class Recorder:
                 self._own(index).add_batch(batch)
         self.is_hidden, self.passed_over_by = False, ()
 
-    def replicate(self, replicas: Callable[[], Callable[[], None] | None]) -> None:
+    def replicate(self, replicas: Callable[[], Callable[[], bool] | None]) -> None:
         """From now on a batch is `local`, and cannot be stepped, until it has been exchanged."""
         if self._replicas is None:
             self.local = list(self.batches)

@@ -51,6 +51,7 @@ class Replicas:
         self._trained: list[tuple[Engine, FaultRecord]] = []
         self._is_due = False  # a forward pass has asked for an exchange, which has yet to come
         self._is_in_forward = False  # of one that asks. Lightning may run several steps inside it
+        self._is_quiet = False  # the last forward pass was under `no_sync`
         self._queued: Callable[[], object] = lambda: None  # the exchange that a running pass holds
 
     def claim(self, engine: Engine) -> None:
@@ -61,6 +62,7 @@ class Replicas:
     def before_forward(self, engines: Sequence[Engine], synchronizes: bool) -> None:
         """`engines` are those whose tables are being trained."""
         self._trained, self._is_due, self._is_in_forward = [], synchronizes, synchronizes
+        self._is_quiet = not synchronizes
         for engine in engines:
             assert engine.updater is not None
             engine.refresh()
@@ -87,9 +89,11 @@ class Replicas:
         if backward_reaches_every_leaf() or any(each.recorder.is_among_inputs for each in updaters):
             self._queue()
 
-    def _meet_batch(self) -> None:
-        if self._is_due or self._is_in_forward:
+    def _meet_batch(self) -> bool:
+        """Whether a forward pass expected it."""
+        if asks := self._is_due or self._is_in_forward:
             self._queue()
+        return asks or self._is_quiet
 
     @never_compiled
     def _queue(self) -> None:

@@ -4,12 +4,9 @@ They test for FBGEMM's classes and have no hook. But each walks the model before
 the walk is refused when it reaches one of our modules.
 """
 
-import inspect
+from kernelgen.torch_compat.walks import Walker, walker
 
-from torch.compiler import is_compiling
-
-_WALKS = {"modules", "named_modules", "children", "named_children"}
-_TOOLS = {
+_TOOLS: dict[Walker | None, tuple[str, str]] = {
     ("fbgemm_gpu.split_embedding_inference_converter", "_process_split_embs"): (
         "FBGEMM's SplitEmbInferenceConverter",
         "Use the one in kernelgen.fbgemm",
@@ -31,13 +28,6 @@ _TOOLS = {
 
 def refuse_foreign_tools() -> None:
     """A module calls this from its own `named_children` or `named_modules`."""
-    if is_compiling() or (own := inspect.currentframe()) is None:
-        return
-    caller = own.f_back
-    del own  # a frame that holds itself would keep its callers' tensors alive
-    while caller is not None and caller.f_code.co_name in _WALKS:
-        caller = caller.f_back
-    key = caller and (caller.f_globals.get("__name__"), caller.f_code.co_name)
-    if key in _TOOLS:
+    if (key := walker()) in _TOOLS:
         tool, advice = _TOOLS[key]
         raise NotImplementedError(f"{tool} cannot work on kernelgen's modules. {advice}")

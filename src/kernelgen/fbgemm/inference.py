@@ -32,6 +32,7 @@ from kernelgen.fbgemm.inference_members import MEMBERS
 from kernelgen.fbgemm.options import RecordCacheMetrics
 from kernelgen.quantized import FORMATS, Minifloat, QuantizedEmbeddingBags
 from kernelgen.quantized.lookups import STORED
+from kernelgen.runtime.memory import mapped
 from kernelgen.tables.table import HostTable, Table
 from kernelgen.torch_compat.modules import Loading, StoringModule, submodules_of
 from kernelgen.torch_compat.tracing import is_tracing
@@ -301,7 +302,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         if name in MEMBERS:
             return MEMBERS[name](self)
         if flat_member(name) == "weights":
-            return flat_buffers.member(name, self._flat(), self.feature_table_map)
+            found = flat_buffers.member(name, self._flat(), self.feature_table_map)
+            return mapped(found, self.current_device) if name == "weights_uvm" else found
         return super().__getattr__(name)
 
     def named_modules(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, nn.Module]]:
@@ -322,7 +324,12 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule):
         )
 
     def _trimmed(self, tables: Sequence[Tensor]) -> list[Tensor]:
-        return [rows[: spec[1]] for rows, spec in zip(tables, self.embedding_specs, strict=True)]
+        """As in FBGEMM, only a HOST table's view is a tensor of the host."""
+        device = self.current_device
+        return [
+            rows[:count] if location == EmbeddingLocation.HOST else mapped(rows[:count], device)
+            for rows, (_, count, _, _, location) in zip(tables, self.embedding_specs, strict=True)
+        ]
 
     def load_tensors(self, loading: Loading) -> None:
         """FBGEMM's own has no weights, so only its remappings are taken."""

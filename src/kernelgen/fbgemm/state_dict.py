@@ -9,7 +9,8 @@ from torch import Tensor
 
 from kernelgen.fbgemm import flat_buffers
 from kernelgen.fbgemm.bags import FlatBags
-from kernelgen.fbgemm.views import Views, latest_step
+from kernelgen.fbgemm.views import PROGRESS_KEYS, Views, latest_step
+from kernelgen.optim import FusedOptimizer
 from kernelgen.runtime.interrupts import finishing
 from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_shapes
 from kernelgen.torch_compat.storage import with_own_storage
@@ -65,6 +66,16 @@ def entries(views: Views, skipped_ids: Tensor, step: Tensor | None) -> dict[str,
     if isinstance(views.bags, FlatBags):
         saved["weights_dev"] = views.bags.weights.detach()[: sum(spec[0] for spec in views.specs)]
     return saved
+
+
+def may_be_key(name: str, fused: FusedOptimizer | None) -> bool:
+    """Of those `entries` that are not members already. Making the entries would flush a cache."""
+    if name in ("placeholder_autograd_tensor", "lxu_cache_weights", *PROGRESS_KEYS.values()):
+        return True
+    return fused is not None and (
+        any(each.name == name.rpartition("_")[0] for each in fused.rule.states)
+        or any(each.name == name and each.is_state for each in fused.rule.settings)
+    )
 
 
 def check_entries(own: Mapping[str, Tensor], saved: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -48,6 +49,7 @@ from kernelgen.fbgemm.state_dict import (
     checked_load,
     entries,
     max_counter_of,
+    may_be_key,
     table_layout,
 )
 from kernelgen.fbgemm.views import PROGRESS_KEYS, DoesNotHavePrefix, Views
@@ -59,6 +61,7 @@ from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names
 from kernelgen.tables.filling import fill
 from kernelgen.tables.table import FP8, HostTable, Table
 from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks, submodules_of
+from kernelgen.torch_compat.walks import KEY_LISTER, as_buffers, walker
 
 _HYPER_PARAMETERS = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
 _NO_RATE_TENSOR = "there is no learning_rate_tensor; use get_learning_rate and set_learning_rate"
@@ -318,14 +321,16 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule, Logged
         return buffer if flat_member(state) is None else getattr(self, state)
 
     def __getattr__(self, name: str) -> Any:
-        """Serves `weights_dev`, `momentum1_host`, `D_offsets` and their kin."""
+        """Serves `weights_dev`, `D_offsets` and every other key of the state dict."""
         if name in LAYOUT_KEYS:
             values = table_layout(self.embedding_specs, self.feature_table_map)[name]
             return values if name == "feature_dims" else values.to(self.current_device)
         if name == "learning_rate_tensor":
             raise AttributeError(_NO_RATE_TENSOR)
         if (prefix := flat_member(name)) is None:
-            return super().__getattr__(name)
+            is_key = may_be_key(name, vars(self).get("fused"))
+            found = self._entries().get(name) if is_key else None
+            return super().__getattr__(name) if found is None else found
         if name == "weights_dev" and self.fused is None:
             return self.bags.weights
         try:
@@ -342,7 +347,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule, Logged
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         refuse_foreign_tools()
-        return super().named_children()
+        children = super().named_children()
+        if walker() == KEY_LISTER:  # the state dict has none of the inner module's keys
+            return ((name, child) for name, child in children if name != "bags")
+        return children
+
+    def named_buffers(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, Tensor]]:
+        own = super().named_buffers(*arguments, **keywords)
+        return chain(own, as_buffers(self._entries())) if walker() == KEY_LISTER else own
 
     @property
     def optimizer_args(self) -> options.OptimizerArgs:

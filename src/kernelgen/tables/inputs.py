@@ -82,6 +82,10 @@ def flat_batch(
         return _from_one_feature(features, ids, weights)
     elif isinstance(ids, (dict, Mapping)):
         batch = _from_mapping(features, ids, offsets, weights, lengths, by_name)
+    elif isinstance(ids, torch.fx.Proxy):
+        raise TypeError(
+            "torch.fx cannot trace a lookup. Make its module a leaf, or use torch.export"
+        )
     elif not hasattr(ids, "offsets_or_none"):
         raise TypeError(
             "indices must be a tensor, a dict of them by feature name, or a KeyedJaggedTensor; "

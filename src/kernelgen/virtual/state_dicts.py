@@ -35,6 +35,12 @@ def keys_of(tables: Sequence[VirtualRows], saved: Mapping[str, Any], prefix: str
     return [key for rows in tables for key in _keys_by_part(rows, saved, prefix).values()]
 
 
+def keys_saved(tables: Sequence[VirtualRows], prefix: str) -> list[str]:
+    """Those of `save_rows`, without reading any rows."""
+    counted = [rows.name for rows in tables if rows.cache.member.sightings is not None]
+    return keys_of(tables, dict.fromkeys(f"{prefix}{name}.{SIGHTINGS}" for name in counted), prefix)
+
+
 def key_paths(tables: Sequence[VirtualRows]) -> SimpleNamespace:
     """An attribute for each key, since `torch.distributed.checkpoint` looks every key up as one."""
     parts = SimpleNamespace(**dict.fromkeys((*_PARTS, SIGHTINGS)))
