@@ -7,8 +7,12 @@ from pathlib import Path
 
 import jinja2
 
+from kernelgen.genscript import cpp
 from kernelgen.genscript.ascend.chips import LaunchTarget
-from kernelgen.genscript.ascend.pipeline import REPORT_WORDS
+from kernelgen.genscript.ascend.launchers import launchers_of
+from kernelgen.genscript.ascend.pipeline import REPORT_WORDS, c_type
+from kernelgen.genscript.ascend.steps import SCRATCH_BYTES
+from kernelgen.genscript.ascend.symbols import grouped
 from kernelgen.genscript.backends import Backend
 from kernelgen.genscript.c_header import TYPE_CODES, Header
 from kernelgen.genscript.errors import TemplateError
@@ -127,15 +131,16 @@ def render_variant(variant: Variant, backend: Backend, files: Files | None = Non
 
 
 def render_launcher(variant: Variant, backend: Backend, target: LaunchTarget) -> Files:
-    """C++ that starts the variant's Ascend kernels, if they form a pipeline."""
-    if (pipeline := variant.pipeline) is None:
-        return {}
-    context = {"variant": variant, "pipeline": pipeline, "target": target}
+    """C++ that starts the variant's Ascend kernels. If none can, a header that says why."""
+    launchers = launchers_of(variant, _render_source(variant, backend), target)
+    context = {"variant": variant, "launchers": launchers, "target": target, "cpp": cpp}
+    context |= {"c_type": c_type, "grouped": grouped, "SCRATCH_BYTES": SCRATCH_BYTES}
+    has_source = not all(each.obstacle for each in launchers)
     return {
         f"{variant.folder(backend)}/{variant.name}_{name}": render_template(
             f"ascend/{name}.j2", variant.origin, **context
         )
-        for name in ("launcher.h", "launcher.cpp")
+        for name in ["launcher.h", *["launcher.cpp"] * has_source]
     }
 
 

@@ -40,9 +40,11 @@ class LaunchTarget:
     chip: str
     family: Family
     mode: Mode
+    without: frozenset[str] = frozenset()  # the optional tensors that its callers leave out
 
     @classmethod
-    def parse(cls, arch: str, mode: str | None = None) -> "LaunchTarget":
+    def parse(cls, arch: str, mode: str | None = None, without: str = "") -> "LaunchTarget":
+        """The inverse of `described`."""
         name = arch.strip().upper().removeprefix("ASCEND").strip()
         name = FAMILIES[name].example if name in FAMILIES else name
         family = next(
@@ -53,11 +55,16 @@ class LaunchTarget:
             raise KernelgenError(f"there is no Ascend chip {arch!r}; they have names like {known}")
         if "PR_" in name:  # the compiler knows Ascend950PR_957b, but Ascend950DT_95A1
             name = name[:-1] + name[-1].lower()
-        target = cls(f"Ascend{name}", family, MODES[mode or SIMD.name])
+        target = cls(f"Ascend{name}", family, MODES[mode or SIMD.name], frozenset(without.split()))
         if target.mode not in family.modes:
             modes = ", ".join(each.name for each in family.modes)
             raise KernelgenError(f"{target.chip} has no {mode} launch mode, only {modes}")
         return target
+
+    @property
+    def described(self) -> dict[str, str]:
+        without = {"without": " ".join(sorted(self.without))} if self.without else {}
+        return {"arch": self.chip, "mode": self.mode.name, **without}
 
     def object_name(self, variant: str, kernel: str) -> str:
         """It names the target, since a launcher for another would shift every argument."""
@@ -69,6 +76,10 @@ class LaunchTarget:
         if self.mode.is_simt_only:
             return []
         return ["ffts_addr"] * self.family.has_ffts + ["sync_block_lock", "workspace_addr"]
+
+    @property
+    def scratch_pointer(self) -> str:
+        return "" if self.mode.is_simt_only else "workspace_addr"
 
     @property
     def trailing_pointers(self) -> list[str]:

@@ -24,7 +24,7 @@ class Parameter:
 
     @property
     def triton_type(self) -> str:
-        return "*" * self.is_pointer + _INTEGERS.get(self.dtype, str(self.dtype))
+        return "*" * self.is_pointer + triton_type(self.dtype)
 
     @property
     def declaration(self) -> str:
@@ -87,15 +87,25 @@ class Pipeline:
     def _tile(self, columns: int) -> tuple[int, int]:
         return min(self.tile_size // columns, 32), columns
 
-    def c_type(self, tensor: Tensor) -> str:
-        return replace(tensor, dtype=tensor.dtypes[-1]).c_type
+
+def triton_type(dtype: DType) -> str:
+    return _INTEGERS.get(dtype, str(dtype))
+
+
+def launched_type(tensor: Tensor) -> DType:
+    """Triton compiles for the type that it is given, so C++ offers one: the widest."""
+    return max(tensor.dtypes, key=lambda dtype: dtype.size)
+
+
+def c_type(tensor: Tensor) -> str:
+    return replace(tensor, dtype=launched_type(tensor)).c_type
 
 
 def _tensor_parameters(tensor: Tensor) -> list[Parameter]:
     if tensor.strided:
         raise SpecError(f"{tensor.name!r} is strided, which an Ascend pipeline does not take")
     name = value = tensor.name
-    dtype = tensor.dtypes[-1]  # Triton compiles for the type it is given; C++ offers only this one
+    dtype = launched_type(tensor)
     if dtype is FP64:  # the chips have none, so kernels read the bits
         dtype, value = INT64, f"{name}.view(torch.int64)"
     elif dtype is FP8:  # nor has a 910B this

@@ -152,6 +152,7 @@ def _request_options(command: Command) -> Command:
             type=_Name(MODES),
             help="How those launchers start kernels. Default: simd.",
         ),
+        _names("--without", "without", (), "Optional tensors that those launchers leave out."),
         click.option(
             "--out",
             type=_Path(file_okay=False),

@@ -6,8 +6,9 @@
 
 namespace {
 
+// A launch, or with no `kernel`, a write of `size` bytes to `target`: from `source`, or of zeros.
 struct Call {
-  int64_t kernel, programs, stream, dynamic_buffer, size;
+  int64_t target, source, kernel, programs, stream, dynamic_buffer, size;
   char block[1024];
 };
 
@@ -18,7 +19,6 @@ std::vector<Call> calls;
 extern "C" {
 
 aclError launch_status = ACL_SUCCESS;
-int64_t zeroed[3];  // the address and size, and the number of launches before it
 
 int call_count() { return calls.size(); }
 Call* call_at(int index) { return &calls[index]; }
@@ -29,11 +29,15 @@ aclError aclrtGetHardwareSyncAddr(void** address) {
   return ACL_SUCCESS;
 }
 
-aclError aclrtMemsetAsync(void* address, size_t, int32_t value, size_t count, aclrtStream) {
-  zeroed[0] = reinterpret_cast<int64_t>(address);
-  zeroed[1] = value == 0 ? count : 0;
-  zeroed[2] = calls.size();
+aclError aclrtMemsetAsync(void* target, size_t, int32_t value, size_t size, aclrtStream stream) {
+  calls.push_back({int64_t(target), value, 0, 0, int64_t(stream), 0, int64_t(size), {}});
   return ACL_SUCCESS;
+}
+
+aclError aclrtMemcpyAsync(void* target, size_t, const void* source, size_t size,
+                          aclrtMemcpyKind kind, aclrtStream stream) {
+  calls.push_back({int64_t(target), int64_t(source), 0, 0, int64_t(stream), 0, int64_t(size), {}});
+  return kind == ACL_MEMCPY_HOST_TO_DEVICE ? ACL_SUCCESS : ACL_ERROR_INVALID_PARAM;
 }
 
 aclError aclrtLaunchKernelWithHostArgs(aclrtFuncHandle kernel, uint32_t programs, aclrtStream stream,
@@ -41,8 +45,7 @@ aclError aclrtLaunchKernelWithHostArgs(aclrtFuncHandle kernel, uint32_t programs
                                        aclrtPlaceHolderInfo*, size_t) {
   if (size > sizeof(Call::block)) return ACL_ERROR_INVALID_PARAM;
   Call& call = calls.emplace_back();
-  call = {reinterpret_cast<int64_t>(kernel), programs, reinterpret_cast<int64_t>(stream), 0,
-          int64_t(size), {}};
+  call = {0, 0, int64_t(kernel), programs, int64_t(stream), 0, int64_t(size), {}};
   __builtin_memcpy(call.block, block, size);
   for (size_t at = 0; config && at < config->numAttrs; ++at) {
     if (config->attrs[at].id == ACL_RT_LAUNCH_KERNEL_ATTR_DYN_UBUF_SIZE) {

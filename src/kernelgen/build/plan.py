@@ -93,7 +93,7 @@ class _BackendPlan:
             targets=targets,
             includes=includes,
             includes_digest=self._digests[includes],
-            launcher={"arch": chip.chip, "mode": chip.mode.name} if chip and launcher else None,
+            launcher=chip.described if chip and launcher else None,
         )
 
     def adopt_unlisted(self) -> None:

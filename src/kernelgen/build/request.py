@@ -32,6 +32,7 @@ class Request:
     selectors: Sequence[str] = ()
     archs: Sequence[str] = ()
     launch_mode: str | None = None
+    without: Sequence[str] = ()  # optional tensors that Ascend's launchers leave out
     exactly: Sequence[Variant] = ()  # in place of all that the names above would choose
 
     @property
@@ -68,15 +69,27 @@ class Request:
 
     def launch_target(self) -> LaunchTarget | None:
         chips = [arch for arch in self.archs if backend_of(arch).has_launchers]
-        targets = [LaunchTarget.parse(chip, self.launch_mode) for chip in chips]
+        without = " ".join(self._left_out())
+        targets = [LaunchTarget.parse(chip, self.launch_mode, without) for chip in chips]
         if any(target != targets[0] for target in targets):
             raise KernelgenError(
                 f"a folder holds the launchers of one Ascend chip, so {' and '.join(chips)} each "
                 "need an --out of their own"
             )
-        if self.launch_mode and not targets:
-            raise KernelgenError("--launch-mode needs an Ascend chip, such as --arch Ascend910B4")
+        if (self.launch_mode or without) and not targets:
+            option = "--launch-mode" if self.launch_mode else "--without"
+            raise KernelgenError(f"{option} needs an Ascend chip, such as --arch Ascend910B4")
         return next(iter(targets), None)
+
+    def _left_out(self) -> list[str]:
+        variants = [x for each in self.variants().values() for x in each] if self.without else []
+        tensors = (x for each in variants for entry in each.entries for x in entry.tensors)
+        known = {folded(each.name): each.name for each in tensors if each.optional}
+        for name in self.without:
+            if folded(name) not in known:
+                names = ", ".join(sorted(known.values())) or "none"
+                raise SpecError(f"there is no optional tensor {name!r}; these kernels have {names}")
+        return [known[folded(name)] for name in self.without]
 
     def targets(self, backend: Backend, warn: Callable[[str], None]) -> list[Target]:
         """It is an error if a named one cannot be compiled for, or a required backend has none."""
