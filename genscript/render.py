@@ -10,7 +10,6 @@ import jinja2
 from kernelgen.genscript import cpp
 from kernelgen.genscript.ascend.chips import LaunchTarget
 from kernelgen.genscript.ascend.launchers import launchers_of
-from kernelgen.genscript.ascend.pipeline import REPORT_WORDS, c_type
 from kernelgen.genscript.ascend.steps import SCRATCH_BYTES
 from kernelgen.genscript.ascend.symbols import grouped
 from kernelgen.genscript.backends import Backend
@@ -19,6 +18,7 @@ from kernelgen.genscript.errors import TemplateError
 from kernelgen.genscript.faults import FAULT
 from kernelgen.genscript.operators import operator_names
 from kernelgen.genscript.output import BANNER_START, Files, included_headers
+from kernelgen.genscript.pipeline import REPORT_WORDS, c_type
 from kernelgen.genscript.rules import spell
 from kernelgen.genscript.rules.spell_triton import ROW_TRITON, TritonSpeller
 from kernelgen.genscript.variant import Operator, Variant

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from kernelgen.genscript.arguments import Entry, Record
-from kernelgen.genscript.ascend.pipeline import Pipeline
 from kernelgen.genscript.backends import BACKENDS, Backend, Target
 from kernelgen.genscript.dtypes import FLOATS, DType
 from kernelgen.genscript.hashing import hash_spec
+from kernelgen.genscript.pipeline import Pipeline
 from kernelgen.genscript.rules.model import Optimizer
 from kernelgen.genscript.signatures import Signature
 from kernelgen.genscript.versions import Requirement

@@ -8,7 +8,6 @@ from typing import Any
 
 from kernelgen.genscript.arguments import Entry, Tensor
 from kernelgen.genscript.ascend.chips import LaunchTarget
-from kernelgen.genscript.ascend.pipeline import Pipeline, launched_type
 from kernelgen.genscript.ascend.stand_ins import Array, Source
 from kernelgen.genscript.ascend.steps import (
     CUBE_CORES,
@@ -22,6 +21,7 @@ from kernelgen.genscript.ascend.steps import (
     launches_in,
 )
 from kernelgen.genscript.ascend.symbols import NoLauncher, Number, either, explore, negated
+from kernelgen.genscript.pipeline import Pipeline, launched_type
 from kernelgen.genscript.variant import Variant
 
 
@@ -91,7 +91,7 @@ def _of_pipeline(pipeline: Pipeline) -> Launcher:
         Launch(Build(each.name, tuple(types), constants), each.programs, values)
         for each in pipeline.kernels
     )
-    steps = Buffer("workspace", Number.of(words * 8).text, is_zeroed=True), *launches
+    steps: Steps = Buffer("workspace", Number.of(words * 8).text, is_zeroed=True), *launches
     return Launcher("", pipeline.entry, pipeline.entry.tensors, steps)
 
 

@@ -12,10 +12,10 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from kernelgen.genscript.ascend.pipeline import triton_type
 from kernelgen.genscript.ascend.steps import CUBE_CORES, REFUSED, Buffer, Build, Launch, Steps
 from kernelgen.genscript.ascend.symbols import NoLauncher, Number
 from kernelgen.genscript.dtypes import FP32, INT32, INT64, DType
+from kernelgen.genscript.pipeline import triton_type
 
 _DTYPES = {dtype.torch_name: dtype for dtype in DType}
 _STOOD_IN = ("ctypes", "kernelgen", "torch", "triton")

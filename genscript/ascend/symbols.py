@@ -74,7 +74,7 @@ class Number:
     __add__, __sub__, __mul__, __floordiv__, __mod__ = map(_sign, "+-*/%")
     __radd__, __rsub__, __rmul__, __rfloordiv__, __rmod__ = (_sign(x, True) for x in "+-*/%")
     __lt__, __le__, __gt__, __ge__ = (_sign(x, kind="bool") for x in ("<", "<=", ">", ">="))
-    __eq__, __ne__ = (_sign(x, kind="bool") for x in ("==", "!="))  # type: ignore[assignment]
+    __eq__, __ne__ = (_sign(x, kind="bool") for x in ("==", "!="))
 
 
 def explore(

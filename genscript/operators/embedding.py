@@ -16,9 +16,9 @@ from typing import ClassVar
 
 from kernelgen.genscript import spec
 from kernelgen.genscript.arguments import Access, Argument, Column, Entry, Record, Scalar, Tensor
-from kernelgen.genscript.ascend.pipeline import REPORT_WORDS, Kernel, Pipeline
 from kernelgen.genscript.dtypes import BOOL, FP8, FP32, FP64, INDICES, INT32, INT64, DType
 from kernelgen.genscript.faults import FAULT_ARGUMENT, FaultCodes
+from kernelgen.genscript.pipeline import REPORT_WORDS, Kernel, Pipeline
 from kernelgen.genscript.rules.model import Optimizer, Setting, State, identifier
 from kernelgen.genscript.rules.schedule import Program, compile_program, kernels_of
 from kernelgen.genscript.rules.spell_triton import TritonSpeller

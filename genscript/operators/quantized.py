@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from kernelgen.genscript.arguments import Access, Argument, Entry, Record, Scalar, Tensor
-from kernelgen.genscript.ascend.pipeline import REPORT_WORDS, Kernel, Pipeline
 from kernelgen.genscript.dtypes import BOOL, FP32, INDICES, INT32, INT64, UINT8, DType
 from kernelgen.genscript.faults import FAULT_ARGUMENT
 from kernelgen.genscript.operators import embedding
+from kernelgen.genscript.pipeline import REPORT_WORDS, Kernel, Pipeline
 from kernelgen.genscript.row_formats import FORMATS, RowFormat
 from kernelgen.genscript.signatures import Result, Signature
 from kernelgen.genscript.variant import Operator, Selection, Variant

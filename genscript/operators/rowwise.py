@@ -276,11 +276,16 @@ def variant_named(name: str, forms: Sequence[RowOperator] = ()) -> Variant:
     raise SpecError(f"{name!r} is no form of a known row operator, with a type for each tensor")
 
 
+def is_prebuilt(variant: Variant) -> bool:
+    """The norm that `switch_transformers` calls for a model in bf16."""
+    return variant.name.startswith("gated_rms_norm") and variant.name.endswith("_bf16_bf16_bf16")
+
+
 OPERATOR = Operator(
     "rowwise",
     "Norms, activations, losses and quantizers over rows, with derived gradients.",
     variants,
-    is_prebuilt=lambda variant: False,
+    is_prebuilt=is_prebuilt,
     variant_named=variant_named,
     for_spec=for_spec,
 )

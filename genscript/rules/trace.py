@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from numbers import Real
+from operator import methodcaller
 from typing import Any
 
 from kernelgen.genscript.errors import SpecError
@@ -90,7 +90,7 @@ def trace(optimizer: Optimizer, method: str) -> Trace:
             vocabulary.variables.setdefault(fields[name], name)
 
     for name in unused:  # or reading one would find its declaration on the class
-        setattr(Symbolic, name, property(partial(Symbolic.__getattr__, name=name)))
+        setattr(Symbolic, name, property(methodcaller("__getattr__", name)))
     instance = object.__new__(Symbolic)
     object.__setattr__(instance, "__dict__", fields)
 

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernelgen.genscript.ascend.pipeline import launched_type
+from kernelgen.genscript.pipeline import launched_type
 from kernelgen.runtime import ascend
 
 CORES, CUBE_CORES = 40, 20

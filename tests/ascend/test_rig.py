@@ -8,11 +8,11 @@ import jinja2
 import pytest
 import torch
 
-from kernelgen.genscript.ascend.pipeline import REPORT_WORDS
 from kernelgen.genscript.backends import ASCEND
 from kernelgen.genscript.dtypes import FP32
 from kernelgen.genscript.faults import FaultCodes
 from kernelgen.genscript.operators.embedding import Lookup
+from kernelgen.genscript.pipeline import REPORT_WORDS
 from kernelgen.genscript.render import TEMPLATES
 from kernelgen.runtime.faults import FaultMonitor
 from kernelgen.runtime.launch import import_file

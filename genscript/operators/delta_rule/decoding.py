@@ -35,7 +35,7 @@ class Decode(Recurrent):
     def entries(self) -> tuple[Entry, ...]:
         pool, windows = ("slot_count", "heads", *self.state_shape), ("channels", self.width)
         snapshots = "the slot for the states after each token; then no other slot is written"
-        arguments = (
+        arguments: tuple[Tensor | Scalar, ...] = (
             Tensor("x", self.dtype, PER_CHANNEL, strided=True, doc="q, k and v, side by side"),
             self._rows("z", "heads", self.value_size),
             *self._gates,

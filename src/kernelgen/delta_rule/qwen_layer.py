@@ -87,7 +87,7 @@ def _mix_in_chunks(
     mixed, _ = causal_conv1d(
         x, weight, bias, initial_state=window, activation="silu", cu_seqlens=cu_seqlens
     )
-    q, k, v = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=2)
+    q, k, v = torch.split(mixed, [layer.key_dim, layer.key_dim, layer.value_dim], dim=2)
     output, state = chunk_gated_delta_rule(
         _by_head(q, layer.head_k_dim),
         _by_head(k, layer.head_k_dim),

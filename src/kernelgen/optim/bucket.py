@@ -66,7 +66,9 @@ class Bucket:
         self._states = [dict(each.tensors) for each in members]  # a graph may outlive their use
         for member, step, seed in zip(members, steps, seeds, strict=True):
             member.step, member.seed = step, seed
-        self.forget_gradients()
+        self._gradients: list[Tensor | None] = []  # so that they live until the launch
+        self._addresses = array("q")
+        self.updated: list[Tensor] = []
 
     def _expect_gradients(self) -> None:
         """What tells, in a few quick passes, that the kernel can read them as they are."""
@@ -146,9 +148,7 @@ class Bucket:
         return addresses if is_usual and addresses.count(0) == self._empty_count else None
 
     def forget_gradients(self) -> None:
-        self._gradients: list[Tensor | None] = []  # so that they live until the launch
-        self._addresses = array("q")
-        self.updated: list[Tensor] = []
+        self._gradients, self._addresses, self.updated = [], array("q"), []
 
     def update(
         self,

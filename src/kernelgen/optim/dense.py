@@ -37,7 +37,8 @@ class DenseParameters:
         self, rule: Optimizer, groups: Sequence[Group], tables: Container[int]
     ) -> dict[DenseState, Group]:
         """For `configure`. `tables` has the ids of the parameters that are not dense."""
-        known, members = {id(each.parameter): each for each in self.members}, {}
+        known = {id(each.parameter): each for each in self.members}
+        members: dict[DenseState, Group] = {}
         for number, group in enumerate(groups):
             names = group.get("param_names", ())
             for at, parameter in enumerate(group["params"]):

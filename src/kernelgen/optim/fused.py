@@ -223,7 +223,8 @@ class FusedOptimizer(BareOptimizer):
         own = {member.parameter: member.saved() for member in self._dense.started()}
         for each in self._tables:
             own |= each.saved_states()
-        state, saved, first = {}, [], 0
+        state: dict[int, Any] = {}
+        saved, first = [], 0
         for group in self._groups:
             keys = list(range(first, first := first + len(group["params"])))
             numbers = {name: checkpoint.plain(value) for name, value in group.items()}

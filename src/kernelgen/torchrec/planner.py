@@ -72,7 +72,7 @@ class _Planned:
             table = self._dense(option, max(rows, 1), dim)
         fused, device = self._sample.fused, torch.device(topology.compute_device)
         traffic = self._traffic(option, share, topology.world_size)
-        return Estimate(table, rows, fused and fused.rule, traffic, device)
+        return Estimate(table, rows, None if fused is None else fused.rule, traffic, device)
 
     def _virtual(self, option: Any) -> VirtualTable | None:
         options, saves_rows = self._sharder.virtual_tables, self._sharder.save_virtual_rows

@@ -41,7 +41,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(
             "TorchScript cannot run kernelgen's tables. Shard with TorchRec's own sharders for that"
         )
 
-    def state_dict(  # type: ignore[override]
+    def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
     ) -> Any:
         saved = {} if destination is None else destination

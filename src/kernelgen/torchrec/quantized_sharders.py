@@ -93,12 +93,12 @@ class QuantManagedCollisionSharder(
 
 def quantized_sharders(fused_params: Mapping[str, Any] | None) -> list[Any]:
     collisions = find("mc_modules:InferManagedCollisionCollectionSharder")
-    pooled = QuantEmbeddingBagCollectionSharder(fused_params)  # type: ignore[call-arg]
-    unpooled = QuantEmbeddingCollectionSharder(fused_params)  # type: ignore[call-arg]
+    pooled = QuantEmbeddingBagCollectionSharder(fused_params)
+    unpooled = QuantEmbeddingCollectionSharder(fused_params)
     return [
         pooled,
         unpooled,
-        QuantFeatureProcessedSharder(fused_params),  # type: ignore[call-arg]
-        QuantManagedCollisionBagSharder(pooled, collisions()),  # type: ignore[call-arg]
-        QuantManagedCollisionSharder(unpooled, collisions()),  # type: ignore[call-arg]
+        QuantFeatureProcessedSharder(fused_params),
+        QuantManagedCollisionBagSharder(pooled, collisions()),
+        QuantManagedCollisionSharder(unpooled, collisions()),
     ]

@@ -225,8 +225,9 @@ class TableSharder:
 
 
 class EmbeddingBagCollectionSharder(
-    TableSharder, find("embeddingbag:EmbeddingBagCollectionSharder")
-):  # type: ignore[misc]
+    TableSharder,
+    find("embeddingbag:EmbeddingBagCollectionSharder"),  # type: ignore[misc]
+):
     __doc__ = TableSharder.__doc__
     sharded_module_type = ShardedEmbeddingBagCollection
 
