@@ -12,8 +12,10 @@ from tests.released.recipes import AFTER_OPENING, RECIPES, adagrad, observe, sto
 from tests.virtual.rig import Server
 
 RELEASE = Path(__file__).parent / "0.2.0"
-STORES = RELEASE / "stores"
-MODULES = [RELEASE.with_name(version) / name for version in ("0.2.0", "0.3.0") for name in RECIPES]
+STORES = [RELEASE.with_name(version) / "stores" for version in ("0.2.0", "0.4.0")]
+MODULES = [
+    RELEASE.with_name(version) / name for version in ("0.2.0", "0.3.0", "0.4.0") for name in RECIPES
+]
 
 
 def in_each(folders):
@@ -64,43 +66,47 @@ def test_a_module_pickled_with_its_optimizer(folder):
     assert_goes_on_as_released(folder, *load(folder, "together", weights_only=False))
 
 
-def assert_store_goes_on(backend, **place):
+def assert_store_goes_on(folder, backend, **place):
     """What is committed over the old store must open too."""
     bags = stored(backend, **place)
-    assert_goes_on_as_released(STORES, bags, adagrad(bags))
+    assert_goes_on_as_released(folder, bags, adagrad(bags))
     bags.close()
     bags = stored(backend, **place)
-    assert_same_bits(observe(bags, adagrad(bags)), load(STORES, "expected")["continued"])
+    assert_same_bits(observe(bags, adagrad(bags)), load(folder, "expected")["continued"])
     bags.close(commit=False)
 
 
 @pytest.mark.parametrize(
     ("writer", "reader"), [("dram", "dram"), ("dram_ssd", "dram_ssd"), ("dram_ssd", "ssd")]
 )
-def test_a_store_in_a_folder(writer, reader, tmp_path):
+@in_each(STORES)
+def test_a_store_in_a_folder(folder, writer, reader, tmp_path):
     pytest.importorskip("rocksdict")
-    shutil.unpack_archive(STORES / f"{writer}.zip", tmp_path)
-    assert_store_goes_on(reader, path=tmp_path)
+    shutil.unpack_archive(folder / f"{writer}.zip", tmp_path)
+    assert_store_goes_on(folder, reader, path=tmp_path)
 
 
 @pytest.mark.libraries
-def test_a_store_on_a_server(tmp_path):
+@in_each(STORES)
+def test_a_store_on_a_server(folder, tmp_path):
     with Server(tmp_path, kind="redis") as server, server.client() as client:
-        for key, dump in load(STORES, "server").items():
+        for key, dump in load(folder, "server").items():
             client.restore(bytes.fromhex(key), 0, bytes.fromhex(dump))
         with stored("ps", url=server.url(), read_only=True) as reader:
             ids = reader.virtual_table("user").export().ids
-        assert_same_bits(ids, load(STORES, "expected")["opened"]["user ids"])
-        assert_store_goes_on("ps", url=server.url())
+        assert_same_bits(ids, load(folder, "expected")["opened"]["user ids"])
+        assert_store_goes_on(folder, "ps", url=server.url())
 
 
-def test_a_snapshot():
+@in_each(STORES)
+def test_a_snapshot(folder):
     bags = stored("dram")
     optimizer = adagrad(bags)
-    bags.restore(STORES / "snapshot.zip")
-    assert_goes_on_as_released(STORES, bags, optimizer)
+    bags.restore(folder / "snapshot.zip")
+    assert_goes_on_as_released(folder, bags, optimizer)
 
 
+NEWER_PROGRAMS = ["fbgemm_dense", "quantized", "fbgemm_inference", "draws"]
 RUN_PROGRAMS = """
 import sys, torch
 from tests.contracts.comparing import assert_same_bits
@@ -118,13 +124,10 @@ for path in sys.argv[1:]:
     [
         ("0.2.0", "EmbeddingBags", ["plain", "adam", "fbgemm_training"]),
         ("0.2.0", "delta_rule", ["prefill", "decode"]),
-        (
-            "0.3.0",
-            "EmbeddingBags, quantized, sampling",
-            ["fbgemm_dense", "quantized", "fbgemm_inference", "draws"],
-        ),
+        ("0.3.0", "EmbeddingBags, quantized, sampling", NEWER_PROGRAMS),
+        ("0.4.0", "shipping", NEWER_PROGRAMS),
     ],
-    ids=["embeddings", "delta_rule", "0.3.0"],
+    ids=["embeddings", "delta_rule", "0.3.0", "0.4.0"],
 )
 def test_exported_programs(release, imported, names):
     """A new process shows that the one import is enough to register the operators."""

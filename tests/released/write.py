@@ -141,9 +141,10 @@ def write_manual():
 if __name__ == "__main__":
     for name, recipe in RECIPES.items():
         write_module(name, recipe)
-    if VERSION == "0.2.0":  # 0.3.0 wrote stores and snapshots in the same format
+    if VERSION != "0.3.0":  # which wrote stores and snapshots as 0.2.0 did
         with tempfile.TemporaryDirectory() as scratch:
             write_stores(Path(scratch))
+    if VERSION == "0.2.0":
         write_programs()
         write_manual()
     else:
