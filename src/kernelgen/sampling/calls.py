@@ -18,8 +18,9 @@ from kernelgen.sampling import fallback
 from kernelgen.sampling.faults import refuse_nan
 from kernelgen.sampling.settings import Threshold, add_seeds, filters_of, real
 
-# The tokens, or with `return_valid` the tokens and whether each is a real draw.
-Drawn: TypeAlias = Any
+# The tokens, or with `return_valid` the tokens and whether each is a real draw. A checker takes it
+# for a tensor, and lets it be unpacked.
+Drawn: TypeAlias = Tensor | Any
 
 _draw = Function(DRAW, fallback=fallback.checked_draw).call
 _strict_draw = Function(STRICT_DRAW, fallback=fallback.strict_draw).call

@@ -1,7 +1,7 @@
 """`sample`: a server's whole step from logits to tokens, in about one read of the logits."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 from torch import Generator, Tensor
 
@@ -23,6 +23,50 @@ class Sampled(NamedTuple):
     valid: Tensor | None  # [draws]
 
 
+class _Options(TypedDict, total=False):
+    """For type checkers, the keywords of `sample` that do not make it give a `Sampled`."""
+
+    temperature: Threshold
+    top_k: Tensor | int | None
+    top_p: Threshold
+    min_p: Threshold
+    order: str
+    prompt_tokens: TokenList
+    output_tokens: TokenList
+    repetition_penalty: Threshold
+    frequency_penalty: Threshold
+    presence_penalty: Threshold
+    logit_bias: SparseInput
+    allowed_tokens: TokenList
+    bitmask: Tensor | None
+    processor: LogitProcessor | None
+    logprobs_mode: str
+    indices: Tensor | None
+    generator: Generator | None
+    check_nan: bool
+    seed: Tensor | int | None
+    offset: Tensor | int | None
+    return_valid: bool
+
+
+@overload
+def sample(logits: Tensor, **options: Unpack[_Options]) -> Drawn: ...
+@overload
+def sample(
+    logits: Tensor, *, logprobs: int, return_scores: bool = ..., **options: Unpack[_Options]
+) -> Sampled: ...
+@overload
+def sample(
+    logits: Tensor, *, return_scores: Literal[True], **options: Unpack[_Options]
+) -> Sampled: ...
+@overload
+def sample(
+    logits: Tensor,
+    *,
+    logprobs: int | None = ...,
+    return_scores: bool = ...,
+    **options: Unpack[_Options],
+) -> Any: ...
 def sample(
     logits: Tensor,
     *,
@@ -49,7 +93,7 @@ def sample(
     seed: Tensor | int | None = None,
     offset: Tensor | int | None = None,
     return_valid: bool = False,
-) -> Drawn:
+) -> Any:
     """Process each row's logits, filter them, and draw a token. See docs/sampling.md.
 
     The steps are `processor`, bias, penalties, masks, temperature, and then top-k, top-p and min-p.
