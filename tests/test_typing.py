@@ -47,10 +47,11 @@ def test_the_overloads_of_sample_have_all_its_keywords():
 
 
 @pytest.mark.libraries
-def test_mypy_finds_the_mistakes_and_no_others(monkeypatch):
+def test_mypy_finds_the_mistakes_and_no_others(monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)  # where linting has left its cache
-    with start_python("-m", "mypy", "-c", PROGRAM) as process:
+    (tmp_path / "program.py").write_text(PROGRAM)
+    with start_python("-m", "mypy", tmp_path / "program.py") as process:
         output, _ = process.communicate()
-    flagged = {int(line) for line in re.findall(r"^<string>:(\d+): error", output, re.M)}
+    flagged = {int(line) for line in re.findall(r"program\.py:(\d+): error", output)}
     wrong = {at for at, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
     assert flagged == wrong, output
