@@ -163,7 +163,7 @@ def work():
     threading.main_thread().join()
     print(faults.FaultMonitor(faults.FaultCodes).record(torch.device("cuda", 0)) is not None)
 
-faults.FaultRecord = lambda *_: object()  # so that it needs no GPU
+faults.FaultRecord = torch.cuda.current_stream = lambda *_: torch.Stream("cpu")  # it needs no GPU
 threading.Thread(target=work).start()
 """
     assert run_python("-c", script).endswith("True\n")
