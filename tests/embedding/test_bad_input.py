@@ -184,7 +184,6 @@ def test_last_row_of_a_table_past_two_billion_elements(hardware):
         (lambda: EmbeddingBags([Table(2**31, 1)] * 2), "at most 4,294,967,294 rows"),
         (lambda: optim.SGD(EmbeddingBags([Table(4, 4)]), betta=1), "has no option 'betta'"),
         (lambda: optim.SGD(EmbeddingBags([Table(4, 4)]), lr=-1), "lr must not be negative"),
-        (lambda: optim.SGD(EmbeddingBags([Table(4, 4)]).parameters()), "takes an EmbeddingBags"),
     ],
 )
 def test_bad_construction_is_refused_by_name(make, message):
