@@ -28,7 +28,7 @@ def test_settings_reach_the_device_through_what_torch_npu_has():
     with Float64Operations() as seen:
         optimizer = optim.SGD(bags, lr=0.1, per_table={1: {"lr": torch.tensor(0.25)}})
         optimizer.param_groups[0]["lr"] = 1 / 3
-        for group in optimizer.param_groups:
+        for group in optimizer.updater.groups:
             group.copy_tensors()
     column = [each.name for each in optimizer.rule.settings].index("lr")
     assert optimizer.updater.state.numbers[:, column].tolist() == [1 / 3, 0.25]

@@ -148,7 +148,8 @@ def lowered_format(source, build, target):
 
 def declared_format(build, layout):
     own = (TRITON_CODES.get(each, "Q") for _, each in build.types if each != "constexpr")
-    return f"@{'Q' * len(layout.before)}{''.join(own)}iii{'Q' * layout.pointers_after}"
+    before = ("q" if name == "ffts_addr" else "Q" for name in layout.before)  # that one is an i64
+    return f"@{''.join((*before, *own))}iii{'Q' * layout.pointers_after}"
 
 
 def traced(rendered):
