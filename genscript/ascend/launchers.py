@@ -11,6 +11,7 @@ from kernelgen.genscript.ascend.chips import LaunchTarget
 from kernelgen.genscript.ascend.stand_ins import Array, Source
 from kernelgen.genscript.ascend.steps import (
     CUBE_CORES,
+    REFUSED,
     Buffer,
     Build,
     Choice,
@@ -117,12 +118,14 @@ def _forms(variant: Variant, without: Collection[str]) -> Iterator[Launcher]:
 def _traced(launcher: Launcher, text: str, name: str) -> Launcher:
     try:
         call = _Call(launcher, Source(text, name))
-        steps = *call.refusals(), *explore(call.steps, joined, call.facts)
-        return replace(launcher, steps=steps)
+        refusals, steps = tuple(call.refusals()), explore(call.steps, joined, call.facts)
+        if steps == REFUSED:
+            raise NoLauncher("it raises an error, or copies a tensor, in every call")
+        return replace(launcher, steps=refusals + steps)
     except NoLauncher as error:
         return replace(launcher, obstacle=str(error))
-    except (AttributeError, ImportError, TypeError, ValueError) as error:
-        return replace(launcher, obstacle=f"it cannot run on symbols ({error})")
+    except Exception as error:  # a user's function may raise anything
+        return replace(launcher, obstacle=f"it cannot run on symbols ({error!r})")
 
 
 @dataclass

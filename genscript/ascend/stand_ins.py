@@ -8,7 +8,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -144,7 +144,7 @@ class Source:
         self.is_running, self._steps, self._names = True, [], {}
         try:
             self.globals[function](**arguments)
-        except _Refused:
+        except (_Refused, AssertionError, ValueError):
             return REFUSED
         return tuple(
             replace(step, name=self._names[at]) if isinstance(step, Buffer) else step
@@ -230,17 +230,23 @@ def _core_count(device: object, cube: bool = False) -> Number:
     return Number(CUBE_CORES if cube else "cores")
 
 
-def _symbolic(function: Callable[..., Any], spelling: str) -> Callable[..., Any]:
-    def call(*values: Any) -> Any:
-        has_symbol = any(isinstance(each, Number) for each in values)
-        return Number.call(spelling, *values) if has_symbol else function(*values)
+def _extreme(function: Callable[..., Any], *values: Any) -> Any:
+    if not any(isinstance(each, Number) for each in values):
+        return function(*values)
+    is_float = any(Number.of(each).kind == "float" for each in values)
+    kind, c_type = ("float", "double") if is_float else ("int", "int64_t")
+    return reduce(partial(Number.call, f"std::{function.__name__}<{c_type}>", kind=kind), values)
 
-    return call
+
+def _converted(function: Callable[[Any], Any], c_type: str, value: Any) -> Any:
+    is_symbol = isinstance(value, Number)
+    return Number.call(c_type, value, kind=function.__name__) if is_symbol else function(value)
 
 
 _SYMBOLIC = {
-    "min": _symbolic(min, "std::min<int64_t>"),
-    "max": _symbolic(max, "std::max<int64_t>"),
-    "int": _symbolic(int, "int64_t"),
+    "min": partial(_extreme, min),
+    "max": partial(_extreme, max),
+    "int": partial(_converted, int, "int64_t"),
+    "float": partial(_converted, float, "double"),
     "len": lambda sized: sized.shape[0] if isinstance(sized, Array) else len(sized),
 }

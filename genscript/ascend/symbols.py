@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 MOST_BRANCHES = 64  # on one path, which ends a loop over a symbol
+_ARITHMETIC = ("+", "-", "*", "//", "%")
+_ROUNDED_DOWN = {"//": "run.floor_divide", "%": "run.modulo"}  # C++ rounds toward zero
 
 # The outcome of each condition that the running path has met, or is to meet.
 _outcomes: ContextVar[dict[str, bool]] = ContextVar("outcomes")
@@ -24,19 +26,21 @@ def _sign(sign: str, is_reflected: bool = False, kind: str = "") -> Callable[[An
     def apply(own: "Number", other: Any) -> Any:
         if not isinstance(other, Number | int | float):
             return NotImplemented
-        if not isinstance(other, Number) and (sign, other) in (("*", 1), ("+", 0)):
-            return own
-        if not isinstance(other, Number) and (sign, other, is_reflected) == ("/", 1, False):
+        if isinstance(other, int) and (sign, other) in (("*", 1), ("+", 0)):
             return own
         left, right = (Number.of(other), own) if is_reflected else (own, Number.of(other))
         result = kind or ("float" if "float" in (left.kind, right.kind) else "int")
-        return Number(f"{left.operand} {sign} {right.operand}", result, is_compound=True)
+        if sign not in _ROUNDED_DOWN:
+            return Number(f"{left.operand} {sign} {right.operand}", result, is_compound=True)
+        if result == "float":
+            raise NoLauncher(f"it uses {sign} on a float")
+        return Number.call(_ROUNDED_DOWN[sign], left, right)
 
     return apply
 
 
 class Number:
-    """A C++ expression. `//` and `%` are C's, which agree with Python's on sizes."""
+    """A C++ expression."""
 
     def __init__(self, text: str, kind: str = "int", is_compound: bool = False) -> None:
         self.text, self.kind = text, kind
@@ -71,8 +75,8 @@ class Number:
     def __neg__(self) -> Any:
         return 0 - self
 
-    __add__, __sub__, __mul__, __floordiv__, __mod__ = map(_sign, "+-*/%")
-    __radd__, __rsub__, __rmul__, __rfloordiv__, __rmod__ = (_sign(x, True) for x in "+-*/%")
+    __add__, __sub__, __mul__, __floordiv__, __mod__ = map(_sign, _ARITHMETIC)
+    __radd__, __rsub__, __rmul__, __rfloordiv__, __rmod__ = (_sign(x, True) for x in _ARITHMETIC)
     __lt__, __le__, __gt__, __ge__ = (_sign(x, kind="bool") for x in ("<", "<=", ">", ">="))
     __eq__, __ne__ = (_sign(x, kind="bool") for x in ("==", "!="))
 

@@ -5,20 +5,21 @@ import os
 import re
 import runpy
 import struct
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import pytest
 from click.testing import CliRunner
 
-from kernelgen import cli
+from kernelgen import cli, operators
 from kernelgen.build.ascend import compile_ahead, object_code
 from kernelgen.build.request import Request
 from kernelgen.genscript.ascend.chips import LaunchTarget
 from kernelgen.genscript.ascend.launchers import launchers_of
 from kernelgen.genscript.ascend.steps import SCRATCH_BYTES
 from kernelgen.genscript.backends import ASCEND
-from kernelgen.genscript.dtypes import FP16
+from kernelgen.genscript.dtypes import FP16, FP32
 from kernelgen.genscript.operators.embedding import Lookup, SampleGradient, Sort
 from kernelgen.genscript.output import write_files
 from kernelgen.genscript.render import render_launcher, render_variant
@@ -62,16 +63,16 @@ def one_variant_of_each_template():
 
 
 class Rendered:
-    def __init__(self, layout, folder, without=""):
+    def __init__(self, layout, folder, without="", variants=()):
         self.layout, self.target = layout, LaunchTarget.parse(layout.chip, layout.mode, without)
         self.sources, self.launchers, files = {}, {}, {}
-        for variant in one_variant_of_each_template():
+        for variant in variants or one_variant_of_each_template():
             files |= render_variant(variant, ASCEND) | render_launcher(variant, ASCEND, self.target)
             name = f"{variant.folder(ASCEND)}/{variant.source_name(ASCEND)}"
             self.sources[variant] = folder / name
             found = launchers_of(variant, files[name], self.target)
             self.launchers[variant] = [each for each in found if not each.obstacle]
-            assert without or found == self.launchers[variant]
+            assert without or variants or found == self.launchers[variant]
         write_files(files, folder)
         callable_ = {v: (self.cpp_of(v), own) for v, own in self.launchers.items() if own}
         self.recorder = recording.Recorder(callable_, folder)
@@ -264,6 +265,33 @@ def test_addresses_in_host_memory_are_copied_first(rendered):
     _, (first, *_) = rendered.recorder.launch(variant, launcher, values, CORES)
     copied = WORKSPACE, 0x5000, 8 * values["parameter_count"]
     assert (first.target, first.source, first.size) == copied
+
+
+@operators.define(backends=[ASCEND])
+def awkward():
+    x, d_y = (operators.Tensor(name, FP32, ("rows", "width")) for name in ("x", "d_y"))
+    y, d_x = (replace(x, name=name, access=operators.Access.OUTPUT) for name in ("y", "d_x"))
+    return (
+        operators.Entry("forward", "Notes some numbers.", (x, operators.Scalar("step"), y)),
+        operators.Entry("backward", "Has a mistake.", (x, d_y, d_x)),
+    )
+
+
+def test_an_own_operators_launcher_computes_and_refuses_as_python_does(tmp_path):
+    variant = awkward.__hand_written__.variant()
+    rendered = Rendered(LAYOUTS[0], tmp_path, variants=[variant])
+    (launcher,) = rendered.launchers[variant]
+    good = {"x": 8, "y": 16, "rows": 7, "width": 65, "step": -2}
+    status, (call,) = rendered.recorder.launch(variant, launcher, good, CORES)
+    form = declared_format(*launcher.handles, rendered.layout)
+    assert status == 0 and form.endswith("ffiiii")
+    assert arguments_in(call, form, rendered.layout)[1] == (16, 2, 63, 5, 0.875, 7, -33)
+    for bad in ({"rows": 2}, {"width": 3}, {"step": 0}):
+        assert rendered.recorder.launch(variant, launcher, good | bad, CORES) == (INVALID, [])
+    header = rendered.cpp_of(variant).with_suffix(".h").read_text()
+    assert (
+        "backward has no launcher, since it cannot run on symbols (KeyError('columns'))" in header
+    )
 
 
 def test_the_header_of_what_needs_torch_says_so():
