@@ -5,7 +5,12 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 from kernelgen import EmbeddingBags, Table, VirtualTable, optim
@@ -69,3 +74,15 @@ def test_a_wrapped_model_resumes(hardware, make, wrap, options):
     saved = {"model_state_dict": model, "optim_state_dict": states}
     set_state_dict(second, resumed.optimizers, **saved, options=options)
     assert losses(second, resumed) == losses(first, stopped)
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("make", [virtual, adapter])
+def test_a_partial_load_leaves_the_tables(hardware, make):
+    model, ids = Model(make, hardware), torch.tensor([1, 2], device=hardware)
+    losses(wrapped := DistributedDataParallel(model), model)
+    before = model.eval()(ids)
+    saved = {"head.weight": -model.head.weight.detach(), "head.bias": -model.head.bias.detach()}
+    options = StateDictOptions(full_state_dict=True, strict=False)
+    set_model_state_dict(wrapped, saved, options=options)
+    assert model(ids) == -before != 0

@@ -2,10 +2,9 @@
 
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -41,7 +40,6 @@ from kernelgen.tables.variable_batch import BatchSizes
 from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks, parameters_of
 from kernelgen.torch_compat.storage import picklable
 from kernelgen.torch_compat.tracing import is_tracing
-from kernelgen.torch_compat.walks import KEY_LISTER, as_buffers, walker
 from kernelgen.virtual import commit_dicts, state_dicts
 from kernelgen.virtual.history import Commit
 from kernelgen.virtual.normal import fill_normal
@@ -239,13 +237,9 @@ class EmbeddingBags(StoringModule):
             setattr(parts, commit_dicts.COMMIT, None)
         return paths
 
-    def named_buffers(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, Tensor]]:
-        own = super().named_buffers(*arguments, **keywords)
-        if walker() != KEY_LISTER:
-            return own
+    def further_keys(self) -> list[str]:
         commits = commit_dicts.keys_of(self.engine.cache, {}, _ROWS)
-        rows = state_dicts.keys_saved(self._tables_besides(commits), _ROWS)
-        return chain(own, as_buffers([*commits.values(), *rows]))
+        return [*commits.values(), *state_dicts.keys_saved(self._tables_besides(commits), _ROWS)]
 
     def table_index(self, table: int | str) -> int:
         return index_of(table, self._indices)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -61,7 +60,7 @@ from kernelgen.tables.checkpoint import refuse_checkpoint, wrong_names
 from kernelgen.tables.filling import fill
 from kernelgen.tables.table import FP8, HostTable, Table
 from kernelgen.torch_compat.modules import Loading, StoringModule, has_load_hooks, submodules_of
-from kernelgen.torch_compat.walks import KEY_LISTER, as_buffers, walker
+from kernelgen.torch_compat.walks import KEY_LISTER, walker
 
 _HYPER_PARAMETERS = ("lr", "eps", "beta1", "beta2", "weight_decay", "lower_bound")
 _NO_RATE_TENSOR = "there is no learning_rate_tensor; use get_learning_rate and set_learning_rate"
@@ -352,9 +351,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(BoundsChecked, StoringModule, Logged
             return ((name, child) for name, child in children if name != "bags")
         return children
 
-    def named_buffers(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, Tensor]]:
-        own = super().named_buffers(*arguments, **keywords)
-        return chain(own, as_buffers(self._entries())) if walker() == KEY_LISTER else own
+    def further_keys(self) -> list[str]:
+        return list(self._entries())
 
     @property
     def optimizer_args(self) -> options.OptimizerArgs:

@@ -1,14 +1,21 @@
 """The parts of `nn.Module` that a module must reach if it keeps its tensors in its own way."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from kernelgen.torch_compat.storage import picklable
+from kernelgen.torch_compat.walks import KEY_LISTER, walker
+
+# `KEY_LISTER` is shown this for each further key. It takes no device from a tensor of no
+# dimensions. With `full_state_dict` it puts it into a checkpoint that lacks the key.
+_STAND_IN = torch.zeros((), device="cpu")
 
 
 @dataclass
@@ -44,6 +51,16 @@ class StoringModule(nn.Module):
     def load_tensors(self, loading: Loading) -> None:
         loading.load_rest()
 
+    def further_keys(self) -> Iterable[str]:
+        """Those that `save_tensors` gives beside parameters and buffers. Each is an attribute."""
+        return ()
+
+    def named_buffers(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, Tensor]]:
+        own = super().named_buffers(*arguments, **keywords)
+        if walker() != KEY_LISTER:
+            return own
+        return chain(own, ((key, _STAND_IN) for key in self.further_keys()))
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.convert_tensors(fn)
         return self
@@ -61,6 +78,8 @@ class StoringModule(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        for key in [key for key, value in state_dict.items() if value is _STAND_IN]:
+            del state_dict[key]
         arguments = state_dict, prefix, local_metadata, strict
         reports = missing_keys, unexpected_keys, error_msgs
         hooks, torch_load = self._load_state_dict_pre_hooks, super()._load_from_state_dict

@@ -1,10 +1,7 @@
 """Tells which tool is walking a model's modules, for those tools that have no hook."""
 
 import inspect
-from collections.abc import Iterable, Iterator
 
-import torch
-from torch import Tensor
 from torch.compiler import is_compiling
 
 Walker = tuple[str, str]  # a function's module and name
@@ -29,8 +26,3 @@ def walker() -> Walker | None:
     while frame is not None and frame.f_code.co_name in _WALKS:
         frame = frame.f_back
     return None if frame is None else (frame.f_globals.get("__name__", ""), frame.f_code.co_name)
-
-
-def as_buffers(keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-    """For `KEY_LISTER`, which leaves the device of a tensor of no dimensions out of account."""
-    return ((key, torch.zeros((), device="cpu")) for key in keys)
