@@ -105,6 +105,21 @@ def stochastic_rounding_gives_the_same_bits():
     compare(make, lambda bags: optim.SGD(bags, lr=1.0), tolerance=0.004)
 
 
+def fp8_tables_stay_in_step():
+    fp8 = torch.float8_e4m3fn
+    for wrap in (DistributedDataParallel, replicate, with_fsdp):
+        torch.manual_seed(dist.get_rank())
+        model = Model([VirtualTable(8, "user", dtype=fp8, seed=1), Table(12, 8, "item", fp8)])
+        model.bags.virtual_table("user").write(torch.tensor([40]), torch.ones(1, 8))
+        wrapped, optimizer = wrap(model), optim.SGD(model.bags, lr=4.0)
+        for turn in (0, 1):
+            loss = wrapped(samples_of(dist.get_rank(), turn))
+            before = model.bags.weights["item"].float()
+            plain_step(model, optimizer, loss.backward)
+        assert not torch.equal(model.bags.weights["item"].float(), before)
+        assert_same_bits({name: each.float() for name, each in state_of(model.bags).items()})
+
+
 def updates_in_backward_are_shared():
     for make in (Model, cached_model):
         compare(make, lambda bags: optim.Adagrad(bags, lr=0.1, eps=0.1, in_backward=True))

@@ -26,6 +26,7 @@ TRAINING = (
 )
 HABITS = (
     scenarios.the_wrappers_options_are_kept,
+    scenarios.fp8_tables_stay_in_step,
     scenarios.a_model_may_have_only_tables,
     scenarios.each_module_has_its_own_exchange,
     scenarios.ignored_tables_can_be_replicated,

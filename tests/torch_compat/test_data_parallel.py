@@ -45,6 +45,12 @@ def test_a_parameter_can_be_left_out_of_the_reducer(one_rank):
         assert not wrapper.synchronizes
 
 
+def test_a_wrapper_takes_fp8_parameters_over_gloo(one_rank):
+    model = nn.Linear(1, 1).to(torch.float8_e4m3fn)
+    model.bias.data.fill_(3)
+    assert DistributedDataParallel(model).module.bias.float() == 3
+
+
 def restore_torchs_methods(monkeypatch):
     for name in METHODS:
         method = getattr(DistributedDataParallel, name)

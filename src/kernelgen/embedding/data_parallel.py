@@ -16,7 +16,12 @@ from kernelgen.embedding.engine import Engine
 from kernelgen.embedding.exchange import average_bucket, broadcast
 from kernelgen.embedding.replicas import Replicas, engines_of
 from kernelgen.tables.parameter import HostParameter
-from kernelgen.torch_compat.data_parallel import Wrapper, hide_from_wrappers, watch_wrappers
+from kernelgen.torch_compat.data_parallel import (
+    Wrapper,
+    broadcast_fp8_as_bytes,
+    hide_from_wrappers,
+    watch_wrappers,
+)
 
 
 class _WrappedTables:
@@ -92,6 +97,7 @@ _refusals: "weakref.WeakKeyDictionary[nn.Module, _Refusal]" = weakref.WeakKeyDic
 def install() -> None:
     watch_wrappers(_watch, _meet_unknown)
     hide_from_wrappers(_off_device, _share_tables)
+    broadcast_fp8_as_bytes()
 
 
 def _is_on_accelerator(engine: Engine) -> bool:

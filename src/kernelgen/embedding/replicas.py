@@ -161,7 +161,8 @@ def _checksum(rows: VirtualRows) -> int:
     total = 0
     for chunk in rows.scan():
         for values in (chunk.ids, chunk.weights, *chunk.states.values()):
-            words = values.contiguous()[..., None].view(torch.int16).flatten(1)
+            word = torch.int16 if values.element_size() > 1 else torch.int8
+            words = values.contiguous()[..., None].view(word).flatten(1)
             total += int((words.sum(1) * (2 * chunk.ids + 1)).sum())
     return total % 2**64
 

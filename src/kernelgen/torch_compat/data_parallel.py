@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any, Protocol
 
 import torch
+import torch.distributed.utils
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -162,6 +163,22 @@ def hide_from_wrappers(
             share(hidden, wrapper.process_group)
 
     _ddp.__init__ = construct
+
+
+def broadcast_fp8_as_bytes() -> None:
+    """A new wrapper broadcasts every parameter, and gloo has no fp8."""
+    utilities: Any = torch.distributed.utils
+    if (broadcast := getattr(utilities, "_sync_params_and_buffers", None)) is None:
+        return
+
+    def as_bytes(tensor: Tensor) -> Tensor:
+        return tensor.view(torch.uint8) if tensor.dtype is torch.float8_e4m3fn else tensor
+
+    @wraps(broadcast)
+    def share(process_group: Any, module_states: Any, *arguments: Any, **keywords: Any) -> None:
+        broadcast(process_group, list(map(as_bytes, module_states)), *arguments, **keywords)
+
+    utilities._sync_params_and_buffers = share
 
 
 def _report_wrappers(meet_unknown: _MeetUnknown, changed: str) -> None:
