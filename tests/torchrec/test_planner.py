@@ -84,6 +84,16 @@ def test_a_host_table_pays_for_its_misses():
     assert 0 < cached(0.1, skewed).perf.prefetch_compute < 0.05 * small.perf.prefetch_compute
 
 
+def test_fused_params_can_size_a_cache_or_keep_a_table_on_the_device():
+    def storage(constraints=(), **fused_params):
+        sharder = {"fused_params": fused_params}
+        return shard_of(model(), "fused_uvm_caching", sharder, constraints).storage
+
+    assert storage(cache_sets=ROWS // 64) == storage(cache_load_factor=0.5) != storage()
+    assert storage(enforce_hbm=True) == shard_of(model()).storage
+    assert storage({"enforce_hbm": False}, enforce_hbm=True) == storage()
+
+
 def test_each_tier_has_its_own_memory_and_cost():
     def virtual(**options):
         sharder = {"virtual_tables": {"item": {"cache_rows": 10**6, **options}}}

@@ -10,7 +10,7 @@ from kernelgen.fbgemm.enums import ComputeDevice, EmbeddingLocation, SparseType
 from kernelgen.tables.holder import reserved_names
 from kernelgen.tables.table import FP8, HostTable, Table
 
-_ROWS_PER_CACHE_SET = 32
+ROWS_PER_CACHE_SET = 32
 
 
 def tables_from(
@@ -30,7 +30,7 @@ def tables_from(
     allowed = (precision, SparseType.FP16) if dtype is FP8 else (precision,)
     unsupported(cache_precision=cached and SparseType(cache_precision or precision) not in allowed)
     is_by_sets = cache_sets > 0 and cached
-    share = cache_sets * _ROWS_PER_CACHE_SET / cached if is_by_sets else cache_load_factor
+    share = cache_sets * ROWS_PER_CACHE_SET / cached if is_by_sets else cache_load_factor
     # FBGEMM takes any label, such as "training", but a parameter cannot have every name.
     labels = table_names_from(table_names, len(specs))
     taken = reserved_names(labels)

@@ -49,7 +49,7 @@ class DenseTables(
 
 
 def _parameters_by_table(kernel: Any) -> Iterator[tuple[str, Any]]:
-    """One parameter for all of a table's shards here. Host tables share no flat buffer."""
+    """One parameter for all of a table's shards here. A GPU maps each host table apart."""
     module, config = kernel.emb_module, kernel.config
     weights, states = module.split_embedding_weights(), module.get_optimizer_state()
     shards: dict[str, list[torch.Tensor]] = {}

@@ -16,6 +16,7 @@ from torchrec.modules.embedding_configs import data_type_to_sparse_type
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
 from kernelgen.embedding.estimates import Estimate, Traffic
+from kernelgen.fbgemm.placement import ROWS_PER_CACHE_SET
 from kernelgen.runtime.checks import integer
 from kernelgen.tables.options import AnyTable
 from kernelgen.tables.table import HostTable, Table
@@ -82,12 +83,15 @@ class _Planned:
         return virtual_table(self._config, option.compute_kernel, own, saves_rows)
 
     def _dense(self, option: Any, rows: int, dim: int) -> Table:
-        dtype = self._sample.bags.tables[0].dtype
-        if option.compute_kernel not in _HOST_KERNELS or option.enforce_hbm:
+        dtype, given = self._sample.bags.tables[0].dtype, self._fused_params
+        on_device = given.get("enforce_hbm") if option.enforce_hbm is None else option.enforce_hbm
+        if option.compute_kernel not in _HOST_KERNELS or on_device:
             return Table(rows, dim, dtype=dtype)
         share = option.cache_load_factor
         if share is None:
-            share = self._fused_params.get("cache_load_factor", _DEFAULT_CACHED_SHARE)
+            share = given.get("cache_load_factor", _DEFAULT_CACHED_SHARE)
+        if (sets := given.get("cache_sets", 0)) > 0:  # at most, since a module's tables share them
+            share = min(1, sets * ROWS_PER_CACHE_SET / rows)
         is_cached = option.compute_kernel == "fused_uvm_caching"
         return HostTable(rows, dim, dtype=dtype, cache_rows=math.ceil(rows * share * is_cached))
 
