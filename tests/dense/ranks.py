@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -66,6 +67,20 @@ def a_sharded_checkpoint_resumes_with_the_same_bits(folder):
     assert second[1].step_count == 4
 
 
+def zero_resumes_with_the_same_bits():
+    twin = copy.deepcopy(model := Layers())
+    train(twin, optim.Adam(twin.parameters()), steps=4)
+    first, second = (ZeroRedundancyOptimizer(model.parameters(), optim.Adam) for _ in range(2))
+    train(model, first, steps=2)
+    for rank in range(dist.get_world_size()):
+        first.consolidate_state_dict(to=rank)
+        if rank == dist.get_rank():
+            saved = copy.deepcopy(first.state_dict())
+    second.load_state_dict(saved)
+    train(model, second, steps=2)
+    rig.assert_equal(whole(model), whole(twin))
+
+
 def replicas_round_alike():
     torch.manual_seed(dist.get_rank())
     model = DistributedDataParallel(Layers(dtype=torch.bfloat16))
@@ -85,4 +100,5 @@ def everything(folder):
     shards_and_tables_share_an_optimizer()
     a_sharded_checkpoint_resumes_with_the_same_bits(folder)
     a_rule_of_rows_refuses_split_rows()
+    zero_resumes_with_the_same_bits()
     replicas_round_alike()

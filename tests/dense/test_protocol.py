@@ -2,6 +2,7 @@
 
 import copy
 import io
+from collections import defaultdict
 
 import pytest
 import torch
@@ -213,6 +214,110 @@ def test_a_bad_id_blocks_the_dense_parameters_too(device):
         train(model, optimizer)
         model.bags.check()
     rig.assert_equal(model.parameters(), before)
+
+
+def pair_of_adams(shapes=((3, 4), (5,))):
+    ours = rig.parameters("cpu", shapes)
+    others = rig.twins(ours)
+    kinds = (optim.Adam, ours), (torch.optim.Adam, others)
+    return ours, others, [kind([{"params": p} for p in params], lr=0.1) for kind, params in kinds]
+
+
+def step_both(ours, others, pair):
+    rig.give_gradients(ours, others)
+    for optimizer in pair:
+        optimizer.step()
+
+
+def zero_a_moment(optimizer, parameter):
+    state = optimizer.state[parameter]
+    state["momentum1" if "momentum1" in state else "exp_avg"] = torch.zeros_like(parameter)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        zero_a_moment,
+        lambda optimizer, _: optimizer.state.clear(),
+        lambda optimizer, _: setattr(optimizer, "state", defaultdict(dict)),
+        lambda optimizer, p: optimizer.state.pop(p),
+        lambda optimizer, p: optimizer.state.update({p: {}}),
+        lambda optimizer, p: optimizer.state.update({p: optimizer.state.pop(p)}),
+    ],
+)
+def test_a_change_to_the_state_acts_as_in_torch(change):
+    ours, others, pair = run = pair_of_adams()
+    step_both(*run)
+    for optimizer, params in zip(pair, (ours, others), strict=True):
+        change(optimizer, params[0])
+    step_both(*run)
+    rig.assert_close(ours, others)
+
+
+def test_a_change_to_the_state_that_cannot_act_is_refused():
+    model = Model("cpu")
+    train(model, optimizer := optim.Adam(model.parameters()))
+    with pytest.raises(KeyError, match="no state 'exp_avg'"):
+        optimizer.state[model.head.bias]["exp_avg"] = torch.zeros(5)
+    with pytest.raises(ValueError, match=r"shape \[5\], not \[1\]"):
+        optimizer.state[model.head.bias]["momentum1"] = torch.zeros(1)
+    with pytest.raises(TypeError, match="a table's states cannot be dropped"):
+        optimizer.state.clear()
+    assert optimizer.state[model.head.bias]["momentum1"].all()
+
+
+def test_a_group_that_sits_out_keeps_its_states():
+    ours, others, pair = run = pair_of_adams()
+    step_both(*run)
+    resting = [optimizer.param_groups.pop() for optimizer in pair]
+    step_both(*run)
+    for optimizer, group in zip(pair, resting, strict=True):
+        optimizer.param_groups.append(group)
+    step_both(*run)
+    rig.assert_close(ours, others)
+
+
+def test_groups_may_give_a_decay_that_the_constructor_does_not():
+    model = Model("cpu")
+    kinds = (optim.SGD, model), (torch.optim.SGD, copy.deepcopy(model))
+    runs = [(each, kind(each.groups(), lr=0.1)) for kind, each in kinds]
+    runs[0] = copy.deepcopy(runs[0])
+    for run in runs:
+        train(*run, steps=2)
+    assert_same_weights(runs)
+
+
+def test_defaults_make_a_like_optimizer():
+    defaults = optim.Adam([vector()], betas=(0.5, 0.6)).defaults
+    assert optim.Adam([vector()], **defaults).param_groups[0]["betas"] == (0.5, 0.6)
+    with pytest.raises(TypeError, match="either betas"):
+        optim.Adam([vector()], **defaults | {"betas": (0.5, 0.7)})
+
+
+def test_a_scheduler_cycles_the_momentum_of_combined_optimizers():
+    ours, others, pair = run = pair_of_adams()
+    pair[0] = optim.Combined(optim.Adam(ours[:1]), torch.optim.Adam(ours[1:]))
+    schedulers = [lr_scheduler.OneCycleLR(each, 0.1, total_steps=8) for each in pair]
+    for _ in range(4):
+        step_both(*run)
+        for scheduler in schedulers:
+            scheduler.step()
+    rig.assert_close(ours, others)
+
+
+def test_a_compiled_function_may_step_and_clear():
+    runs = beside_torch("cpu")
+
+    @torch.compile(backend="eager")
+    def finish():
+        runs[0][1].step()
+        runs[0][1].zero_grad()
+
+    for _ in range(2):
+        runs[0][0]().backward()
+        finish()
+    train(*runs[1], steps=2)
+    assert_same_weights(runs)
 
 
 def test_autograd_notices_a_step_before_its_backward():

@@ -1,6 +1,6 @@
 """Dense parameters under FSDP2 and DistributedDataParallel."""
 
-from tests.data_parallel.test_replicas import one_rank  # noqa: F401
+from tests.data_parallel.conftest import one_rank  # noqa: F401
 from tests.dense import ranks
 from tests.torchrec.ranks import run
 

@@ -39,7 +39,8 @@ class Combined(BareOptimizer):
                 names = dict(zip(group["params"], group["param_names"], strict=True))
                 group["param_names"] = [names[each] for each in parameters]
             group["params"][:] = parameters
-        self.initialise({})
+        shared = set.intersection(*(set(each.defaults) for each in optimizers))
+        self.initialise({k: v for k, v in optimizers[0].defaults.items() if k in shared})
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]

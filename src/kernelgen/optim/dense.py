@@ -1,6 +1,7 @@
 """The dense parameters of a fused optimizer."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -37,7 +38,8 @@ class DenseParameters:
         self, rule: Optimizer, groups: Sequence[Group], tables: Container[int]
     ) -> dict[DenseState, Group]:
         """For `configure`. `tables` has the ids of the parameters that are not dense."""
-        known = {id(each.parameter): each for each in self.members}
+        earlier = chain(*(group.dense_states for group in groups), self.members)
+        known = {id(each.parameter): each for each in earlier}
         members: dict[DenseState, Group] = {}
         for number, group in enumerate(groups):
             names = group.get("param_names", ())
@@ -56,6 +58,10 @@ class DenseParameters:
         if rule != self.rule or list(members) != self.members:
             self._is_sorted = False
         self.rule, self.members, self._group_of = rule, list(members), members
+        for group in members.values():
+            group.dense_states = []
+        for member, group in members.items():
+            group.dense_states.append(member)
         self._mirror_groups()
 
     def started(self) -> list[DenseState]:
@@ -71,8 +77,18 @@ class DenseParameters:
         try:
             numbered = enumerate(self.members)
             return [each.checked_load(rule, saved.get(Key(None, at))) for at, each in numbered]
-        finally:  # a parameter that has moved, and its states with it, may return to its address
-            self._is_sorted &= all(bucket.has_current_states() for bucket in self._buckets)
+        finally:
+            self._notice_new_states()
+
+    def load_one(self, member: DenseState, saved: Mapping[str, Any] | None) -> None:
+        try:
+            member.checked_load(self.rule, saved)()
+        finally:
+            self._notice_new_states()
+
+    def restart(self, member: DenseState) -> None:
+        self._is_sorted = False
+        member.restart()
 
     def zero_grad(self, set_to_none: bool) -> None:
         for member in self.members:
@@ -115,6 +131,10 @@ class DenseParameters:
     def forget_gradients(self) -> None:
         for bucket in self._buckets:
             bucket.forget_gradients()
+
+    def _notice_new_states(self) -> None:
+        """A parameter that has moved, and its states with it, may return to its address."""
+        self._is_sorted = self._is_sorted and all(map(Bucket.has_current_states, self._buckets))
 
     def _sort_into_buckets(self) -> None:
         self._is_sorted = False

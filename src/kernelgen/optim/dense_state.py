@@ -21,12 +21,15 @@ class DenseState:
     """Its tensors are made when first needed, and then follow the parameter where it moves."""
 
     def __init__(self, parameter: Tensor, label: str, seed: int) -> None:
-        self.parameter, self.label = parameter, label
+        self.parameter, self.label, self._first_seed = parameter, label, seed
+        self.restart()
+
+    def restart(self) -> None:
+        """The tensors that it had keep their values, for whoever still holds them."""
         self.tensors: dict[str, Tensor] = {}
         self.is_started = False
-        self._first_seed = seed
         with torch.inference_mode(False):  # a bucket replaces these by views of its own
-            self.step, self.seed = torch.tensor([0, seed], device="cpu")
+            self.step, self.seed = torch.tensor([0, self._first_seed], device="cpu")
 
     @property
     def width(self) -> int:
@@ -110,10 +113,7 @@ class DenseState:
 
         def load() -> None:
             for name, own in self.entries().items():
-                if isinstance(values[name], Tensor):
-                    shards.local(own).copy_(shards.local_like(values[name], own))
-                else:
-                    shards.local(own).fill_(values[name])
+                shards.assign(own, values[name])
 
         return load
 

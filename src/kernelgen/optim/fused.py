@@ -20,6 +20,7 @@ from kernelgen.genscript.rules.model import Optimizer
 from kernelgen.optim import checkpoint, from_torch, groups
 from kernelgen.optim.dense import DenseParameters
 from kernelgen.optim.groups import Group, Parameters
+from kernelgen.optim.states import States
 from kernelgen.optim.tables import TrainedTables, find_tables, refuse_unlisted, trains_itself
 from kernelgen.runtime.checks import integer
 from kernelgen.runtime.interrupts import finishing, uninterrupted
@@ -74,7 +75,9 @@ class FusedOptimizer(BareOptimizer):
         fields = self._checked(fields if lr is None else {"lr": lr, **fields})
         self._numbers = numbers = self._numbers_from(fields)
         self._rule = rule = self.declared.configured(
-            fields | numbers, state_dtypes or {}, initial_states
+            fields | numbers | groups.set_by_all(given, self.declared),
+            state_dtypes or {},
+            initial_states,
         )
         self._check_scaler(scaler)
         self._scaler, self._tables = scaler, list[TrainedTables]()
@@ -136,14 +139,17 @@ class FusedOptimizer(BareOptimizer):
         for member in self._dense.members:
             member.step.fill_(count)
 
-    @property
-    def state(self) -> dict[Tensor, dict[str, Any]]:  # type: ignore[override]
-        """By parameter, as in torch's optimizers. The dicts are copies, the tensors views."""
+    @property  # type: ignore[override]
+    def state(self) -> dict[Tensor, dict[str, Any]]:
+        """By parameter, as in torch's optimizers. The tensors are views."""
         self._follow_groups()
-        states = {member.parameter: member.entries() for member in self._dense.started()}
-        for each in self._tables:
-            states |= each.states()
-        return states
+        of_tables = {p: own for each in self._tables for p, own in each.states().items()}
+        return States(self._dense, of_tables)
+
+    @state.setter
+    def state(self, given: Mapping[Tensor, dict[str, Any]]) -> None:
+        (states := self.state).clear()
+        states.update(given)
 
     def table_state(self, table: int | str) -> dict[str, Tensor]:
         """A writable view of each state of a table, given its index or name."""
@@ -158,8 +164,12 @@ class FusedOptimizer(BareOptimizer):
         for each in self._tables:
             each.updater.recorder.discard()
         if self._dense.members:
-            self._follow_groups()
-            self._dense.zero_grad(set_to_none)
+            self._zero_dense(set_to_none)
+
+    @never_compiled  # Dynamo takes `param_groups` for plain dicts
+    def _zero_dense(self, set_to_none: bool) -> None:
+        self._follow_groups()
+        self._dense.zero_grad(set_to_none)
 
     def has_gradients(self) -> bool:
         of_dense = (member.parameter.grad is not None for member in self._dense.members)

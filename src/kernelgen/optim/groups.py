@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from kernelgen.embedding.bags import EmbeddingBags
 from kernelgen.embedding.param_groups import ParamGroup
 from kernelgen.genscript.rules.model import Optimizer
+from kernelgen.optim.dense_state import DenseState
 
 Parameters = (
     EmbeddingBags | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Mapping[str, Any]]
@@ -25,6 +26,7 @@ class Group(ParamGroup):
     def __init__(self, values: Mapping[str, Any], rule: Optimizer) -> None:
         self.mirrors: list[ParamGroup] = []
         self.modules: list[EmbeddingBags] = []  # given in place of their tables, until attached
+        self.dense_states: list[DenseState] = []  # so that a group can be taken out and put back
         super().__init__(values, rule, ())
 
     @property
@@ -61,9 +63,9 @@ def without_betas(values: Mapping[str, Any], rule: Optimizer) -> dict[str, Any]:
         pair = values.pop("betas")
         if not isinstance(pair, Sequence) or len(pair) != 2:
             raise ValueError(f"betas must be two numbers, got {pair!r}")
-        if "beta1" in values or "beta2" in values:
-            raise TypeError("give either betas, or beta1 and beta2")
-        values["beta1"], values["beta2"] = pair
+        for name, beta in zip(("beta1", "beta2"), pair, strict=True):
+            if values.setdefault(name, beta) is not beta and values[name] != beta:
+                raise TypeError("give either betas, or beta1 and beta2")
     return values
 
 
@@ -74,6 +76,16 @@ def as_groups(params: Parameters) -> list[Mapping[str, Any]]:
     if not given:
         raise ValueError("the optimizer got an empty parameter list")
     return given if isinstance(given[0], Mapping) else [{"params": given}]
+
+
+def set_by_all(given: Sequence[Any], rule: Optimizer) -> dict[str, Any]:
+    """The numbers that may be None, but that every group gives. They choose the kernel."""
+    return {
+        setting.name: given[0][setting.name]
+        for setting in rule.hyper_parameters
+        if setting.is_optional
+        and all(isinstance(g, Mapping) and g.get(setting.name) is not None for g in given)
+    }
 
 
 def complete(given: Mapping[str, Any], defaults: Mapping[str, Any], rule: Optimizer) -> Group:

@@ -37,6 +37,14 @@ def local_like(tensor: Any, own: Any) -> Tensor:
     )
 
 
+@torch.no_grad()
+def assign(own: Tensor, value: Tensor | float) -> None:
+    if isinstance(value, Tensor):
+        local(own).copy_(local_like(value, own))
+    else:
+        local(own).fill_(value)
+
+
 def spread_like(part: Tensor, parameter: Any, shape: Sequence[int]) -> Tensor:
     """A tensor of this shape, which is divided among the ranks as the parameter is."""
     if not is_distributed(parameter):
