@@ -110,15 +110,13 @@ def test_an_optimizer(decay, eps_inside, message):
         state[name] = decay * state[name] + g.square().mean(-1, keepdim=True)
         return w - lr * g / ((state[name] + eps_inside).sqrt() + eps)
 
-    inputs = dict.fromkeys(["weight_decay", "max_gradient", "max_norm"]) | {
-        "weight_decay_mode": "l2"
-    }
     arguments = optim.RowwiseAdagrad, plain_adagrad
-    options = {"inputs": inputs, "dtypes": "fp32", "backends": "cpu"}
+    options = {"dtypes": "fp32", "backends": "cpu"}
     if message:
         assert message in str(failure_of(*arguments, **options))
     else:
-        check(*arguments, **options)
+        (left_out,) = check(*arguments, **options).not_checked
+        assert "any max_gradient or max_norm or weight_decay or weight_decay_mode but" in left_out
 
 
 def test_an_optimizer_is_tried_on_dense_parameters_too():
@@ -151,6 +149,21 @@ def test_nothing_passes_unchecked(monkeypatch, tmp_path):
     monkeypatch.setenv("KERNELGEN_TRITON_ASCEND", str(tmp_path))
     report = failure_of(rowwise.swiglu, torch.mul, backends="ascend")
     assert f"pip install --no-deps --target {tmp_path} triton-ascend==" in str(report)
+
+
+def test_results_that_are_all_nan_prove_nothing():
+    @spec.rowwise
+    def entropy(p: spec.Rows):
+        return -spec.sum(p * spec.log(p))
+
+    def wrong(p):
+        return (p.shape[-1] - 1) - (p * p.log()).sum(-1)
+
+    options = {"dtypes": "fp32", "backends": "cpu"}
+    with pytest.raises(ValueError, match="give only NaN"):
+        check(entropy, wrong, **options)
+    report = failure_of(entropy, wrong, inputs={"p": lambda p: p.abs()}, **options)
+    assert "in 4 of 5 calls" in str(report)
 
 
 def test_the_references_own_error_is_raised_as_it_is():

@@ -37,7 +37,7 @@ class Calls:
         adapted = (self.options.applied_to(each, self.parameters) for each in drawn)
         for arguments in map(self._by_name, self.options.cases) if self.options.cases else adapted:
             label = describe(self.subject.name, arguments)
-            self.subject.trials.append(Trial(label, partial(self._run, arguments)))
+            self.subject.trials.append(Trial(label, partial(self._run, label, arguments)))
         return self.subject
 
     def _by_name(self, case: Case) -> Arguments:
@@ -48,7 +48,7 @@ class Calls:
         bound.apply_defaults()
         return bound.arguments
 
-    def _run(self, arguments: Arguments, guard: Guard) -> int:
+    def _run(self, label: str, arguments: Arguments, guard: Guard) -> int:
         tensors = {name: each for name, each in arguments.items() if isinstance(each, Tensor)}
         varied = [name for name, each in tensors.items() if self._has_gradient(name, each)]
         given = {
@@ -74,6 +74,10 @@ class Calls:
             self.subject.not_checked.append(
                 "results for empty tensors, which the reference refuses"
             )
+        for name, result in found.items():
+            if result.numel() and result.isnan().all():
+                self.subject.all_nan.add(label)
+                self.subject.not_checked.append(f"{name} of {label}, which is all NaN")
         return len(varied) if seeds else 0
 
     def _has_gradient(self, name: str, tensor: Tensor) -> bool:

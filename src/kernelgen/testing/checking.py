@@ -74,6 +74,12 @@ def check(
     statuses = {each.status for each in outcomes.values()}
     if Status.FAILED in statuses or Status.PASSED not in statuses or (named and len(statuses) > 1):
         raise CheckFailed(report)
+    if not options.cases and 2 * len(subject.all_nan) > len(subject.trials):
+        raise ValueError(
+            f"{subject.name} and its reference give only NaN for {min(subject.all_nan)} and most "
+            "other calls, so little was compared. Tensors are drawn from a normal distribution: "
+            'bring them into range, as in inputs={"x": lambda x: x.abs()}'
+        )
     for backend in subject.backends if not named else ():
         if (outcome := outcomes[backend.name]).status is Status.NOT_CHECKED:
             message = f"{subject.name} was not checked on {backend.name}: {outcome.details[-1]}"

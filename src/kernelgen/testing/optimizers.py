@@ -1,7 +1,7 @@
 """Tries a few steps of an optimizer. Each starts from what the kernels left, so errors add none."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -16,6 +16,7 @@ from kernelgen.genscript.operators.dense import trains_dense_tensors
 from kernelgen.genscript.rules.expressions import Kind
 from kernelgen.genscript.rules.model import Optimizer, Setting
 from kernelgen.optim import FusedOptimizer, from_spec
+from kernelgen.optim.groups import field_names
 from kernelgen.runtime.loader import torch_dtype
 from kernelgen.tables.table import Table
 from kernelgen.testing.comparing import Arguments, Results, compare
@@ -33,7 +34,14 @@ def optimizer_subject(declared: Optimizer, options: Options) -> Subject:
     if options.cases:
         raise TypeError("an optimizer takes no cases. Give its fields as inputs={...}")
     subject = Subject(declared.name)
-    usual, *changed = _forms(declared)
+    every = field_names(declared)
+    varied = {*_taken_by(options.reference, every), *options.inputs}
+    varied |= {s.name for s in declared.hyper_parameters if s.is_on and s.default is None}
+    if kept := [name for name in every if name not in varied]:
+        subject.not_checked.append(
+            f"any {' or '.join(kept)} but the default, as the reference has no such parameter"
+        )
+    usual, *changed = _forms(declared, varied)
     tried = [(usual, each) for each in options.dtypes] + [(x, options.dtypes[0]) for x in changed]
     trials = {}
     for drawn, dtype in tried:
@@ -45,7 +53,8 @@ def optimizer_subject(declared: Optimizer, options: Options) -> Subject:
             if trains_dense_tensors(declared):
                 trials[describe(declared.name, {"parameter": weights, **fields})] = steps.on_dense
     subject.trials += [Trial(label, run) for label, run in trials.items()]
-    if len(declared.switches) + sum(each.is_optional for each in declared.settings) > 1:
+    optional = (each.name for each in declared.settings if each.is_optional)
+    if len(varied & {*optional, *(each.name for each in declared.switches)}) > 1:
         subject.not_checked.append("two switches changed at once, unless `inputs` sets one")
     if hasattr(declared.rule, "read_scale"):
         subject.not_checked.append("what read_scale does to a lookup")
@@ -54,15 +63,22 @@ def optimizer_subject(declared: Optimizer, options: Options) -> Subject:
     return subject
 
 
-def _forms(declared: Optimizer) -> Iterator[dict[str, Any]]:
-    settings = declared.hyper_parameters
-    usual: dict[str, Any] = {each.name: _number(each) if each.is_on else None for each in settings}
+def _taken_by(reference: Callable[..., Any], names: Iterable[str]) -> list[str]:
+    taken = inspect.signature(reference).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+    return [name for name in names if takes_all or name in taken]
+
+
+def _forms(declared: Optimizer, varied: Container[str]) -> Iterator[dict[str, Any]]:
+    settings = [each for each in declared.hyper_parameters if each.name in varied]
+    usual: dict[str, Any] = {each.name: each.default for each in declared.hyper_parameters}
+    usual |= {each.name: _number(each) for each in settings if each.is_on}
     usual |= {each.name: each.value for each in declared.switches}
     yield usual
     for setting in settings:
         if setting.is_optional:
             yield usual | {setting.name: None if setting.is_on else _number(setting)}
-    for switch in declared.switches:
+    for switch in (each for each in declared.switches if each.name in varied):
         values = list(type(switch.value)) if isinstance(switch.value, Enum) else [False, True]
         yield from (usual | {switch.name: each} for each in values if each != switch.value)
 
@@ -134,10 +150,10 @@ class _Steps:
     def _reference(self, offered: Arguments, before: Arguments) -> Results:
         names = {key: key.removeprefix("state ") for key in before if key.startswith("state ")}
         state = {name: before[key] for key, name in names.items()}
-        taken = inspect.signature(self.options.reference).parameters
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in taken.values())
-        named = {name: each for name, each in offered.items() if takes_all or name in taken}
+        named = {name: offered[name] for name in _taken_by(self.options.reference, offered)}
         weights = self.options.reference(before["w"], before["g"], state, **named)
+        if weights is None:
+            raise TypeError("an optimizer's reference must return the new weights")
         after = {key: torch.as_tensor(state[name]) for key, name in names.items()}
         return {"the weight": torch.as_tensor(weights)} | {
             key: each.expand_as(before[key]) for key, each in after.items()

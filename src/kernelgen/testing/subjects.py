@@ -57,6 +57,7 @@ class Subject:
     name: str
     trials: list[Trial] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)  # trials may add to it
+    all_nan: set[str] = field(default_factory=set)  # the trials in which some result was
     backends: Sequence[Backend] = tuple(BACKENDS.values())
     variants: Sequence[Variant] = ()  # where some have templates that only some chips run
 
