@@ -14,6 +14,7 @@ from tests.processes import ROOT, run_python
 
 EXAMPLE = ROOT / "examples/own_package"
 HAS_NVCC = TOOLCHAINS["cuda"].is_present()
+BUILD_WHEEL = "-m", "build", "--no-isolation", "--wheel", "--skip-dependency-check"
 RUN = """
 import runpy, sys
 runpy.run_path(sys.argv.pop(1))
@@ -49,6 +50,35 @@ def test_it_trains_with_no_compiler_and_no_cache(wheel, tmp_path):
     loaded = re.findall(rf"{re.escape(str(site))}/tiny_ops/generated/cpu/(\w+)/", output)
     assert set(loaded) == {"dense", "rowwise", "shift_tokens"}
     assert not cache.exists()
+
+
+@pytest.fixture
+def project_in_src(tmp_path):
+    """One small operator, so that it builds quickly."""
+    shutil.copytree(EXAMPLE / "tiny_ops", package := tmp_path / "src/tiny_ops")
+    (package / "__init__.py").write_text("")
+    table = (EXAMPLE / "pyproject.toml").read_text().replace('["tiny_ops"]', '["tiny_ops.shift"]')
+    (tmp_path / "pyproject.toml").write_text(table)
+    return package
+
+
+def test_a_wheel_has_nothing_of_an_earlier_build(project_in_src, tmp_path):
+    """As an editable install leaves one."""
+    earlier = project_in_src / "generated"
+    run_python("-m", "kernelgen", "render", "--spec", project_in_src / "rules.py", "--out", earlier)
+    (earlier / "cpu/stale.so").write_bytes(b"old")
+    run_python(*BUILD_WHEEL, tmp_path, KERNELGEN_BACKENDS="cpu")
+    names = zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).namelist()
+    libraries = {name.rpartition("/")[0] for name in names if name.endswith(".so")}
+    assert libraries == {"tiny_ops/generated/cpu/shift_tokens"}
+    assert not any("signum" in name.lower() for name in names)
+
+
+def test_a_projects_own_folder_named_generated_is_not_replaced(project_in_src, tmp_path):
+    (project_in_src / "generated").mkdir()
+    (project_in_src / "generated/api_pb2.py").write_text("VERSION = 1")
+    with pytest.raises(AssertionError, match=r"the project's own api_pb2\.py"):
+        run_python(*BUILD_WHEEL, tmp_path, KERNELGEN_BACKENDS="cpu")
 
 
 @pytest.mark.parametrize(
