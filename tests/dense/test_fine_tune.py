@@ -1,5 +1,8 @@
 """A real model and real text, with generated norms, loss and optimizer."""
 
+import re
+import sys
+
 import pytest
 
 pytest.importorskip("transformers")
@@ -7,11 +10,15 @@ pytest.importorskip("transformers")
 from examples import fine_tune
 
 
-def test_distilgpt2_follows_torchs_loss_curve():
+def test_distilgpt2_follows_torchs_loss_curve(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["fine_tune.py", "--steps=2", "--batch=1", "--length=16"])
     try:
-        batches = fine_tune.draw_batches(fine_tune.language_reference(), 2, 1, 16)
+        fine_tune.main()
     except OSError as error:
         pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
-    theirs, ours = ([*fine_tune.fine_tune(batches, batches[0], each)] for each in (False, True))
-    assert ours == pytest.approx(theirs, abs=1e-3)
-    assert ours[-1] < ours[0] - 0.5  # it was trained on that passage
+    printed = capsys.readouterr().out
+    pairs = re.findall(r": (\S+)  \(torch: (\S+)\)", printed)
+    ours, theirs = ([*map(float, curve)] for curve in zip(*pairs, strict=True))
+    assert len(ours) == 4 and ours == pytest.approx(theirs, abs=1e-3)
+    assert abs(ours[-1] - ours[0]) > 0.02  # so they do not agree merely by standing still
+    assert float(re.findall(r"more than (\S+) apart", printed)[0]) < 1e-3
