@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from kernelgen import EmbeddingBags, Table, delta_rule, fbgemm, optim, shipping
+from kernelgen import EmbeddingBags, Table, delta_rule, fbgemm, optim, rowwise, shipping
 from kernelgen.build.toolchains import TOOLCHAINS
 from kernelgen.genscript import cpp
 from kernelgen.genscript.backends import CPU
@@ -148,6 +148,12 @@ def test_every_built_in_signature_compiles_as_cpp(tmp_path):
     checks = ("-fsyntax-only", "-DUSE_CUDA", "-Wall", "-Werror", "source/kernelgen_operators.cpp")
     compiler = TOOLCHAINS[CPU.name].required_compiler()
     subprocess.run([*compiler, *COMPILE_FLAGS, *checks], cwd=tmp_path, check=True)
+
+
+def test_a_row_operator_keeps_the_name_that_programs_store():
+    """The name ends in a digest of its interface, which a change to the generator could alter."""
+    program = torch.export.export(Calling(rowwise.rms_norm), (torch.ones(2, 8), torch.ones(8)))
+    assert "kernelgen.rowwise_rms_norm_e66149a4.default" in program.graph_module.code
 
 
 def test_python_that_cpp_lacks_is_named():

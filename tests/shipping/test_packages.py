@@ -4,9 +4,11 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
+from torch import nn
 
-from kernelgen import shipping
+from kernelgen import EmbeddingBags, Table, shipping
 from tests.processes import ROOT, run_python
 from tests.shipping.models import Everything, bad_inputs, error_of, exported, good_inputs
 
@@ -93,6 +95,54 @@ def test_it_serves_every_way(hardware, tmp_path):
     for opening in (OPEN_PROGRAM, OPEN_PACKAGE, OPEN_NATIVELY):
         run_python("-c", SERVE.format(opening), shipped.folder, PYTHONPATH=f"{ROOT / 'src'}:{ROOT}")
     assert_runner_serves(built_runner(shipped, tmp_path / "build"), hardware, shipped)
+
+
+class ByName(nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.bags = EmbeddingBags([Table(9, 4, "user"), Table(9, 4, "item")], device=device)
+
+    def forward(self, ids, total, *, scale):
+        pooled = self.bags(ids) * scale
+        total.add_(pooled.detach())
+        return pooled
+
+
+def test_a_loaded_package_reads_its_inputs_as_the_module_does(hardware, tmp_path):
+    """Compiled code takes any input for one with the example's type, strides and order of keys."""
+    module, batch = ByName(hardware), torch.export.Dim("batch")
+    user, item = torch.randint(9, (2, 5, 3), device=hardware)
+    ids, total = {"user": user, "item": item}, torch.zeros(5, 8, device=hardware)
+    shapes = {"ids": dict.fromkeys(ids, (batch, None)), "total": (batch, None), "scale": None}
+    program = torch.export.export(module, (ids, total), {"scale": 2}, dynamic_shapes=shapes)
+    shipping.package(program, tmp_path, QUICKLY)
+    model, expected = shipping.load(tmp_path / "model.pt2"), module.bags(ids) * 2
+
+    assert torch.equal(
+        model({"item": item, "user": user.T.contiguous().T}, total, scale=2), expected
+    )
+    assert torch.equal(total, expected)
+    assert torch.equal(
+        model({"user": user[:1], "item": item[:1]}, total[:1], scale=2), expected[:1]
+    )
+    mistakes = {
+        "ids_item must be torch.int64 on .* got torch.int32": (
+            ids | {"item": item.int()},
+            total,
+            2,
+        ),
+        r"ids_item must have shape \[5, 3\], got \[5, 2\]": (ids | {"item": item[:, :2]}, total, 2),
+        r"total must have shape \[5, 8\], got \[4, 8\]": (ids, total[:4], 2),
+        "total must be 2-D": (ids, total[0], 2),
+        "total is changed in place": (ids, total.T.contiguous().T, 2),
+        "scale must be 2, as it was exported; got 3": (ids, total, 3),
+        "not arranged as they were exported": ({"user": user}, total, 2),
+    }
+    for message, (*inputs, scale) in mistakes.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            model(*inputs, scale=scale)
+    with pytest.raises(FileNotFoundError, match=r"takes a \.pt2"):
+        shipping.load(tmp_path)
 
 
 def built_runner(shipped, build):

@@ -15,11 +15,14 @@ from kernelgen import delta_rule, rowwise, sampling  # noqa: F401
 from kernelgen.build.compile import write_whole
 from kernelgen.runtime.faults import check_every_record
 from kernelgen.runtime.operators import last_failure
+from kernelgen.shipping.inputs import METADATA_KEY, conformed, described_inputs, read_inputs
 from kernelgen.shipping.library import build_library, cases_in
 from kernelgen.shipping.lowering import lowered
-from kernelgen.torch_compat.packaging import compile_package, load_package
+from kernelgen.torch_compat.packaging import Package, compile_package
 
 __all__ = ["check", "load", "package"]
+
+_METADATA = "aot_inductor.metadata"
 
 
 def package(
@@ -41,26 +44,34 @@ def package(
         if program.example_inputs is None:
             raise ValueError(f"the program {name!r} has no example_inputs, which compiling needs")
     modules = {name: lowered(program) for name, program in named.items()}
+    options = dict(inductor_configs or {})
     cases = dict(pair for module in modules.values() for pair in cases_in(module))
     with tempfile.TemporaryDirectory(prefix="kernelgen-") as temporary:
         draft = Path(temporary)
         files = build_library(cases, draft)
         for index, (name, module) in enumerate(modules.items()):
             path = files[f"{name}.pt2"] = draft / f"{index}.pt2"
-            compile_package(module, named[name], path, inductor_configs or {})
+            metadata = {**options.get(_METADATA, {}), METADATA_KEY: described_inputs(module)}
+            compile_package(module, named[name], path, options | {_METADATA: metadata})
         Path(folder).mkdir(parents=True, exist_ok=True)
         for name, path in files.items():
             write_whole(Path(folder, name), path.read_bytes())
 
 
 def load(path: str | PathLike[str]) -> Callable[..., Any]:
-    """A package as a function, which raises what the modules would. torch's own loses the cause."""
-    model = load_package(path)
+    """What `package` wrote, as a function that checks its inputs and raises as the modules do."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"{path} is no file; load takes a .pt2 that package wrote")
+    model = Package(path)
+    if METADATA_KEY not in model.metadata:
+        raise ValueError(f"{path} was not written by kernelgen.shipping.package; torch can load it")
+    expected = read_inputs(model.metadata[METADATA_KEY])
 
     def run(*inputs: object, **named_inputs: object) -> Any:
+        tensors = conformed(expected, model.flattened(inputs, named_inputs))
         last_failure.take()
         try:
-            return model(*inputs, **named_inputs)
+            return model.run(tensors)
         except RuntimeError:
             if (cause := last_failure.take()) is not None:
                 raise cause from None

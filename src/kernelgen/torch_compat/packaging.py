@@ -2,15 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
 
 _UNCHECKED = re.compile(r"\A(aoti_torch_proxy_executor_call_function\(.*\));\Z", re.DOTALL)
 
@@ -80,7 +82,23 @@ def compile_package(
     package_aoti(str(path), files)
 
 
-def load_package(path: str | os.PathLike[str]) -> Callable[..., Any]:
-    from torch._inductor import aoti_load_package
+class Package:
+    """The steps of a call to a loaded package, so that its inputs can be checked between them."""
 
-    return aoti_load_package(os.fspath(path))
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        from torch._inductor import aoti_load_package
+
+        model: Any = aoti_load_package(os.fspath(path))
+        self._loader = model.loader
+        self._inputs, self._results = map(pytree.treespec_loads, model.loader.get_call_spec())
+        self.metadata: dict[str, str] = model.get_metadata()
+
+    def flattened(self, inputs: Sequence[object], named_inputs: Mapping[str, object]) -> list[Any]:
+        """A dict's values go by their keys. torch's own call takes them in the caller's order."""
+        try:
+            return self._inputs.flatten_up_to((inputs, named_inputs))
+        except ValueError as error:
+            raise TypeError(f"the inputs are not arranged as they were exported: {error}") from None
+
+    def run(self, tensors: list[Tensor]) -> Any:
+        return pytree.tree_unflatten(self._loader.boxed_run(tensors), self._results)
