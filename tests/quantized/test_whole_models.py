@@ -35,6 +35,32 @@ def test_the_copy_answers_as_the_model_did_and_shares_nothing_with_it():
     torch.testing.assert_close(served(IDS), expected)
 
 
+def test_what_training_left_on_a_model_is_no_obstacle():
+    model = Model()
+    model.optimizers = [optim.Adam(model.users)]
+    model.schedule = torch.optim.lr_scheduler.StepLR(model.optimizers[0], 1)
+    model.last = {"scores": model(IDS)}
+    served = quantize(model, "fp32")
+    assert (served.optimizers, served.schedule) == ([None], None)
+    assert torch.equal(served.last["scores"], model.last["scores"])
+    torch.testing.assert_close(served(IDS), model(IDS))
+
+
+def test_a_model_on_the_meta_device_takes_a_mapped_checkpoint(tmp_path):
+    served = quantize(Model(), "int4")
+    torch.save(served.state_dict(), tmp_path / "served.pt")
+    with torch.device("meta"):
+        empty = Model()
+    loaded, saved = quantize(empty, "int4"), torch.load(tmp_path / "served.pt", mmap=True)
+    loaded.load_state_dict(saved, assign=True)
+    assert torch.equal(loaded(IDS), served(IDS))
+    assert (
+        loaded.towers.item.weights[0].data_ptr() == saved["towers.item.weight.id.int4"].data_ptr()
+    )
+    with pytest.raises(ValueError, match="have no rows to convert"):
+        quantize(empty, device="cpu")
+
+
 def test_a_table_goes_by_its_name_or_by_its_module_and_name():
     keep = {"users.id": torch.arange(20) < 5}
     served = quantize(Model(), {"id": "int4", "towers.item.id": "int8"}, keep=keep)
@@ -48,9 +74,11 @@ def test_a_table_goes_by_its_name_or_by_its_module_and_name():
 
 def test_each_module_gets_a_file(tmp_path):
     model = nn.ModuleDict({"dense": Model(), "keyed": EmbeddingBags([VirtualTable(8)])})
-    served = quantize(model, "fp32", path=tmp_path / "my model")
+    served = quantize(model, "fp32", path=tmp_path / "new/my model")
     torch.testing.assert_close(served["dense"](IDS), model["dense"](IDS))
-    torch.testing.assert_close(ServingBags(tmp_path / "my model/keyed")(IDS), model["keyed"](IDS))
+    torch.testing.assert_close(
+        ServingBags(tmp_path / "new/my model/keyed")(IDS), model["keyed"](IDS)
+    )
 
 
 def test_a_model_that_it_cannot_convert_is_refused():
@@ -59,3 +87,10 @@ def test_a_model_that_it_cannot_convert_is_refused():
     adapter = fbgemm.DenseTableBatchedEmbeddingBagsCodegen([(4, 4)], use_cpu=True)
     with pytest.raises(TypeError, match="SplitEmbInferenceConverter"):
         quantize(nn.Sequential(Model(), adapter))
+
+    class Doubled(EmbeddingBags):
+        def forward(self, ids):
+            return 2 * super().forward(ids)
+
+    with pytest.raises(TypeError, match="would lose the forward of 0, a Doubled"):
+        quantize(nn.Sequential(Doubled([Table(4, 4)])))

@@ -78,7 +78,7 @@ def quantize(  # type: ignore[misc]
     own_formats = models.for_each_module("formats", formats, modules)
     own_masks = models.for_each_module("keep", keep, modules)
     if path is not None:
-        Path(path).mkdir(exist_ok=True)
+        Path(path).mkdir(parents=True, exist_ok=True)
     for (name, each), own, masks in zip(modules.items(), own_formats, own_masks, strict=True):
         file = None if path is None else Path(path, name.replace(os.sep, "%2F"))
         twins[each] = _quantized(each, own, device, masks, file, *options).train(each.training)
@@ -116,6 +116,12 @@ def _quantized(
         return encoded_rows(name, weights[index], row_formats[index], masks.get(index))
 
     dense = [table for table in tables if isinstance(table, Table)]
+    is_skeleton = path is None and len(dense) == len(tables) and torch.device(device).type == "meta"
+    if bags.device.type == "meta" and not is_skeleton:
+        raise ValueError(
+            "tables on the meta device have no rows to convert. quantize takes only dense ones "
+            "there, with no path or other device"
+        )
     if path is None and len(dense) == len(tables):
         served = QuantizedEmbeddingBags(
             dense,
@@ -128,7 +134,7 @@ def _quantized(
             remappings=remappings,
             row_alignment=row_alignment,
         )
-        for index, target in enumerate(served.weights):
+        for index, target in enumerate(() if is_skeleton else served.weights):
             write_rows(target, encoded(index))
         return served.to(bags.output_dtype)  # which leaves an `output_dtype` that was chosen
 
