@@ -35,6 +35,7 @@ def _environment(*folders: Path) -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
+        auto_reload=len(folders) > 1,  # only a user's templates change while a process runs
     )
     environment.globals.update(fault=FAULT, REPORT_WORDS=REPORT_WORDS, TYPE_CODES=TYPE_CODES)
     environment.globals.update(spelling=spell, TritonSpeller=TritonSpeller, ROW_TRITON=ROW_TRITON)
