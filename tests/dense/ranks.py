@@ -14,9 +14,10 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
-from kernelgen import optim, replicate_tables
+from kernelgen import optim, replicate_tables, rowwise
 from tests.dense import rig
 from tests.dense.test_protocol import Model, train
+from tests.own_package.operators import flawed_sum
 
 
 class Layers(nn.Sequential):
@@ -95,10 +96,22 @@ def a_rule_of_rows_refuses_split_rows():
         optim.RowwiseAdagrad(model.parameters())
 
 
+def operators_refuse_a_sharded_parameter():
+    weight, x = shard(nn.LayerNorm(8)).weight, torch.ones(2, 8)
+    for is_training in (False, True):
+        with torch.set_grad_enabled(is_training):
+            with pytest.raises(TypeError, match="weight is a DTensor with no memory"):
+                rowwise.layer_norm(x, weight, x[0])
+            rowwise.layer_norm(x, x[0], x[0])  # so that the next call takes the short way
+    with pytest.raises(TypeError, match="x is a DTensor with no memory"):
+        flawed_sum(shard(nn.Linear(8, 2)).weight, 0)
+
+
 def everything(folder):
     shards_train_like_whole_tensors()
     shards_and_tables_share_an_optimizer()
     a_sharded_checkpoint_resumes_with_the_same_bits(folder)
     a_rule_of_rows_refuses_split_rows()
     zero_resumes_with_the_same_bits()
+    operators_refuse_a_sharded_parameter()
     replicas_round_alike()

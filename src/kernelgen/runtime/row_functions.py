@@ -24,6 +24,7 @@ from kernelgen.runtime.functions import Function
 from kernelgen.runtime.loader import load, torch_dtype
 from kernelgen.runtime.row_calls import EagerCall, entry_point
 from kernelgen.runtime.shapes import Arguments, Shapes, choose_variant
+from kernelgen.runtime.wrappers import refuse_wrapper
 
 _TYPES = tuple(map(torch_dtype, INPUT_TYPES))
 _registered: dict[str, "_FormFunction"] = {}
@@ -178,6 +179,7 @@ class _FormFunction:
 
 def _check(tensor: Any, name: str, first: Tensor, shape: tuple[int, ...]) -> None:
     """The binding checks too, but it knows neither the leading shape nor the spec's own names."""
+    refuse_wrapper(tensor, name)
     if not (
         isinstance(tensor, Tensor)
         and tensor.shape == shape
