@@ -41,6 +41,7 @@ class ServingBags(QuantizedModule):
     """
 
     engine: ServingEngine
+    weights = None  # `torch.distributed.checkpoint` looks every key up as an attribute
 
     def __init__(
         self,
@@ -171,6 +172,9 @@ class ServingBags(QuantizedModule):
     def save_tensors(self, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super().save_tensors(saved, prefix, keep_vars)
         saved[prefix + _KEY] = self._as_bytes()
+
+    def further_keys(self) -> list[str]:
+        return [_KEY]
 
     @uninterrupted
     def load_tensors(self, loading: Loading) -> None:
