@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
+    get_model_state_dict,
     get_state_dict,
     set_model_state_dict,
     set_state_dict,
@@ -14,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.nn.parallel import DistributedDataParallel
 
 from kernelgen import EmbeddingBags, Table, VirtualTable, optim
+from kernelgen.quantized import quantize
 from tests.fbgemm.small_modules import RESUMED_OPTIONS, split
 
 
@@ -86,3 +88,14 @@ def test_a_partial_load_leaves_the_tables(hardware, make):
     options = StateDictOptions(full_state_dict=True, strict=False)
     set_model_state_dict(wrapped, saved, options=options)
     assert model(ids) == -before != 0
+
+
+def test_a_serving_module_loads_through_a_wrapper():
+    def served():
+        bags = EmbeddingBags([Table(9, 4), VirtualTable(4)])
+        return torch.compile(nn.Sequential(quantize(bags)), backend="eager")
+
+    saved, loaded, ids = served(), served(), (torch.tensor([1, 2]), torch.arange(3))
+    set_model_state_dict(loaded, get_model_state_dict(saved))
+    ours, theirs = (each.get_submodule("0")(*ids) for each in (loaded, saved))
+    assert ours.any() and torch.equal(ours, theirs)
