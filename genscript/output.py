@@ -13,7 +13,7 @@ Files = dict[str, str]
 
 
 def included_headers(source: str) -> list[str]:
-    return re.findall(r'^#include "([^"]+)"', source, re.MULTILINE)
+    return re.findall(r'\n#include "([^"]+)"', f"\n{source}")  # far quicker than a search for ^
 
 
 def stale_files(files: Files, folder: Path) -> list[str]:

@@ -5,9 +5,11 @@ import pkgutil
 
 from kernelgen.genscript.variant import Operator, Variant
 
+_NAMES = sorted(module.name for module in pkgutil.iter_modules(__path__))
+
 
 def operator_names() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(__path__))
+    return list(_NAMES)
 
 
 def find_operator(name: str) -> Operator:
