@@ -265,6 +265,8 @@ def test_names_have_the_same_values_and_arguments(name):
     ours, theirs = getattr(fbgemm, name), getattr(real, name)
     if inspect.isroutine(ours):
         assert list(inspect.signature(ours).parameters) == [*inspect.signature(theirs).parameters]
+    elif not inspect.isclass(ours):
+        assert ours == theirs
     elif issubclass(ours, enum.Enum):
         for member in theirs:
             assert (ours(member).name, ours(member).value) == (member.name, member.value)

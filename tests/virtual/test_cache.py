@@ -30,7 +30,7 @@ def sharing_tables(dim=8):
 def test_tables_that_share_a_slab_agree_with_dense_ones_through_churn(device, dim):
     twins = Twins(sharing_tables(dim), device, optim.RowwiseAdagrad)
     twins.run(range(2))
-    with patch.multiple(cache, _WORTH_ORDERING=0, _STASH_BYTES=2000):  # it holds some of the moves
+    with patch.multiple(cache, _WORTH_ORDERING=0, STASH_BYTES=2000):  # it holds some of the moves
         twins.run(range(2, 5))
     resident = [each.resident_rows for each in twins.cached.statistics().values()]
     assert sum(resident[:3]) <= 27 and sum(resident[3:]) <= 33

@@ -16,6 +16,7 @@ from torch import Tensor
 from kernelgen.genscript.rules.row_spec import RowSpec
 from kernelgen.runtime.kernel_cache import KernelCache
 from kernelgen.runtime.shapes import Arguments
+from kernelgen.runtime.streams import stream_getter
 from kernelgen.torch_compat.tracing import is_tracing, only_inlined
 
 # Every other name in it starts and ends with an underscore, unlike a parameter's.
@@ -110,6 +111,6 @@ def row_pitch(tensor: Tensor) -> int | None:
 
 def keep_for_this_stream(tensors: Sequence[Tensor], device: torch.device) -> None:
     """Autograd frees saved tensors once backward is queued, and another stream may own them."""
-    stream = torch.accelerator.current_stream(device.index)
+    stream: Any = stream_getter(device)()
     for tensor in tensors:
         tensor.record_stream(stream)
