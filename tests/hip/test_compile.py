@@ -18,6 +18,7 @@ LANES = {"gfx90a": 64, "gfx942": 64, "gfx950": 64, "gfx1100": 32}
 MEMORY_SPILLS = (".vgpr_spill_count", ".private_segment_fixed_size")
 # With no private segment, a spilt scalar is parked in a lane of a vector register.
 MOST_PARKED_SCALARS = 64
+MOST_PARKED_IN_A_LAYER = 256  # its arguments alone are more than the scalar registers hold
 
 
 @pytest.mark.parametrize("arch", LANES)
@@ -40,6 +41,7 @@ def test_argument_sizes_and_spills(variant, arch):
         assert sizes <= {packed[entry.name]}
         assert sizes or not isinstance(variant, Lookup | Update)
 
+    most = MOST_PARKED_IN_A_LAYER if variant.template == "decode" else MOST_PARKED_SCALARS
     for name, kernel in kernels.items():
         assert {key: kernel[key] for key in MEMORY_SPILLS if kernel[key]} == {}, name
-        assert kernel[".sgpr_spill_count"] <= MOST_PARKED_SCALARS, name
+        assert kernel[".sgpr_spill_count"] <= most, name

@@ -77,13 +77,16 @@ KERNELGEN_INLINE void scatter(T* row, int64_t stride, Span span, Floats values) 
 // Reads a matrix of kLanes rows, so that each vector is a column.
 template <int kCount, class T>
 KERNELGEN_INLINE void load_columns(const T* matrix, Floats (&columns)[kCount]) {
+  Floats parts[kCount];
 #pragma unroll
-  for (int first = 0; first < kCount * kLanes; first += kLanes) {
-    const Floats part = load(matrix, Span{first, kLanes, true});
+  for (int at = 0; at < kCount; ++at) parts[at] = load(matrix, Span{at * kLanes, kLanes, true});
+  // Whole columns are written in order, or clang would keep the caller's array in memory.
 #pragma unroll
-    for (int at = first; at < first + kLanes; ++at) {
-      columns[at % kCount].lanes[at / kCount] = part.lanes[at - first];
-    }
+  for (int column = 0; column < kCount; ++column) {
+    columns[column] = make_floats([&](int row) {
+      const int at = row * kCount + column;
+      return parts[at / kLanes].lanes[at % kLanes];
+    });
   }
 }
 
