@@ -113,7 +113,7 @@ def test_check_finds_stale_files_and_render_mends_only_those(tmp_path):
 
 
 def test_a_narrow_render_leaves_a_full_one_whole(tmp_path):
-    kernelgen("render", "--backend", "cpu", "--operator", "embedding", "--out", tmp_path / "out")
+    kernelgen("render", "--backend=cpu", "--operator=embedding,dense", "--out", tmp_path / "out")
     whole = contents(tmp_path / "out")
     assert "(0 changed)" in kernelgen("render", *ONE_VARIANT, "--out", tmp_path / "out").output
     assert contents(tmp_path / "out") == whole
