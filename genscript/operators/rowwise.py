@@ -160,10 +160,14 @@ class RowKernels(Variant):
         held = sum(each.dtypes[0].size for each in entry.tensors if each.name in kernel.rows_read)
         sums = len(kernel.stores_to("columns"))
         registers, most = self.lanes * (held / 4 + sums), _SUMMING_REGISTERS if sums else _REGISTERS
-        values = in_order(store.value for store in kernel.stores)
-        operations = sum(value.rank is Rank.ELEMENT for value in values)
+        operations = _count_operations(kernel)
         fitting = (n for n in (4, 2) if n * registers <= most and n * operations <= _OPERATIONS)
         return next(fitting, 1)
+
+    def resident_blocks(self, kernel: Kernel) -> int:
+        """Of the largest size, on one processor. Two leave a thread half the registers."""
+        is_long = 4 * _count_operations(kernel) > _OPERATIONS
+        return 1 if is_long or kernel.stores_to("columns") else 2
 
     @cached_property
     def twins(self) -> dict[Input, Input]:
@@ -225,6 +229,12 @@ class RowKernels(Variant):
             limits=limits,
         )
         return forward, backward
+
+
+def _count_operations(kernel: Kernel) -> int:
+    """Those on each element."""
+    values = in_order(store.value for store in kernel.stores)
+    return sum(value.rank is Rank.ELEMENT for value in values)
 
 
 def _needs_workspace(kernel: Kernel) -> bool:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from kernelgen import EmbeddingBags, HostTable, Table, VirtualTable, optim
 from tests.contracts.comparing import assert_same_bits, assert_same_state, snapshot
@@ -114,6 +115,16 @@ def test_a_lazily_negated_input_or_gradient_is_read_with_its_sign(kind, hardware
         return list(results)
 
     assert_same_bits(outcome(lazily_negated), outcome(lambda x: x))
+
+
+@subjects()
+def test_an_input_with_no_memory_of_its_own_is_refused(kind, hardware):
+    """A `DTensor` is one. Its address is null, which a kernel would read, or take for no tensor."""
+    for name, given in kind(hardware).inputs(0).items():
+        subject = kind(hardware)
+        inputs = subject.inputs(0) | {name: TwoTensor(given, given.clone())}
+        with pytest.raises(TypeError, match="is a TwoTensor with no memory of its own"):
+            subject.results(inputs)
 
 
 def loss_that_saved(tensor):

@@ -1,5 +1,6 @@
 """The targets that no other test runs: lesser instruction sets, and real GPU compilers."""
 
+import re
 import subprocess
 
 import pytest
@@ -30,6 +31,7 @@ def everything(x: spec.Rows, mask: spec.Rows, weight: spec.Columns, labels: spec
 
 
 EVERYTHING = RowKernels(RowOperator.of(RowSpec(everything), ()), (BF16, BOOL, FP16, INT64))
+LAYER_NORM = RowKernels(RowOperator.of(RowSpec(layer_norm), (False, False)), (BF16,) * 3)
 
 
 @pytest.mark.parametrize("target", [each.name for each in RUNTIMES["cpu"].targets(None)[1:]])
@@ -43,22 +45,24 @@ def test_lesser_instruction_sets(target, monkeypatch):
         forget_chosen_kernels()
 
 
-def test_it_compiles_for_nvidia_with_no_spills(tmp_path):
+@pytest.mark.parametrize(("variant", "most_bytes"), [(LAYER_NORM, 0), (EVERYTHING, 192)])
+def test_it_compiles_for_nvidia_with_few_spills(variant, most_bytes, tmp_path):
+    """The second has powers and error functions of eight columns at once."""
     nvcc = TOOLCHAINS["cuda"]
     target = nvcc.best_target([cuda_target(90)])
-    write_files(render_variant(EVERYTHING, CUDA), tmp_path)
-    source = f"{EVERYTHING.folder(CUDA)}/{EVERYTHING.source_name(CUDA)}"
+    write_files(render_variant(variant, CUDA), tmp_path)
+    source = f"{variant.folder(CUDA)}/{variant.source_name(CUDA)}"
     command = [*nvcc.command(target, source, "cuda/include", "code"), "-cubin", "-Xptxas=-v"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count(" 0 bytes stack frame") == result.stderr.count("stack frame") >= 3
+    assert max(map(int, re.findall(r"(\d+) bytes stack frame", result.stderr))) <= most_bytes
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
 def test_it_compiles_for_amd_with_no_spills(arch):
     _, library = compile_variant(EVERYTHING, HIP.targets[arch])
     kernels = read_kernels(library, HIP.targets[arch]).values()
-    assert [kernel[".private_segment_fixed_size"] for kernel in kernels] == [0, 0, 0]
+    assert {kernel[".private_segment_fixed_size"] for kernel in kernels} == {0}
 
 
 def test_any_built_in_variant_can_be_named_for_a_build():

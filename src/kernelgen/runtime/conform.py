@@ -64,6 +64,16 @@ def refuse_negated(name: str) -> None:
     raise ValueError(f"{name} is a lazily negated view: pass its resolve_neg()")
 
 
+def no_address(tensor: Tensor, name: str) -> int:
+    """For a tensor whose address is null. Only an empty one's may be."""
+    if tensor.numel():
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__} with no memory of its own, so a kernel cannot "
+            "reach its values. Pass a plain tensor, as from to_local(), full_tensor() or values()"
+        )
+    return 0
+
+
 def refuse_expanded(tensor: Tensor, name: str) -> None:
     """For a tensor that a kernel writes to."""
     if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):

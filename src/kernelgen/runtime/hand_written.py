@@ -12,7 +12,6 @@ from torch import Tensor
 from kernelgen.genscript.hand_written import HandWritten
 from kernelgen.runtime.dispatch import monitor_for
 from kernelgen.runtime.functions import Function
-from kernelgen.runtime.wrappers import refuse_wrapper
 
 _registered: dict[str, HandWritten] = {}
 
@@ -33,8 +32,6 @@ def hand_written_function(declared: HandWritten) -> Callable[..., Any]:
         if is_repeated or set(arguments) != set(parameters):
             got = ", ".join([f"{len(values)} by position", *named])
             raise TypeError(f"{name} takes {', '.join(parameters)}; got {got}")
-        for parameter, value in arguments.items():
-            refuse_wrapper(value, parameter)
         return forward.call(**arguments)
 
     functools.update_wrapper(call, declared.function, ("__module__", "__name__", "__qualname__"))

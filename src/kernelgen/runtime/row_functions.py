@@ -17,14 +17,14 @@ from kernelgen.genscript.rules.expressions import Value
 from kernelgen.genscript.rules.model import Switch
 from kernelgen.genscript.rules.row_spec import Role, RowSpec
 from kernelgen.runtime.checks import check_any
-from kernelgen.runtime.conform import check_tensor
+from kernelgen.runtime.conform import check_tensor, no_address
 from kernelgen.runtime.devices import backend_for
 from kernelgen.runtime.dispatch import monitor_for
 from kernelgen.runtime.functions import Function
 from kernelgen.runtime.loader import load, torch_dtype
 from kernelgen.runtime.row_calls import EagerCall, entry_point
 from kernelgen.runtime.shapes import Arguments, Shapes, choose_variant
-from kernelgen.runtime.wrappers import refuse_wrapper
+from kernelgen.torch_compat.tracing import is_tracing
 
 _TYPES = tuple(map(torch_dtype, INPUT_TYPES))
 _registered: dict[str, "_FormFunction"] = {}
@@ -179,7 +179,6 @@ class _FormFunction:
 
 def _check(tensor: Any, name: str, first: Tensor, shape: tuple[int, ...]) -> None:
     """The binding checks too, but it knows neither the leading shape nor the spec's own names."""
-    refuse_wrapper(tensor, name)
     if not (
         isinstance(tensor, Tensor)
         and tensor.shape == shape
@@ -188,6 +187,8 @@ def _check(tensor: Any, name: str, first: Tensor, shape: tuple[int, ...]) -> Non
     ):
         check_tensor(tensor, name)
         check_any(tensor, name, _TYPES, first.device, shape, strided=True)
+    if not (is_tracing() or tensor.is_meta or tensor.data_ptr()):
+        no_address(tensor, name)
 
 
 def _number(value: Any, name: str, role: Role) -> Any:

@@ -14,6 +14,7 @@ _TYPES = {Kind.FLOAT: torch.float32, Kind.INT: torch.int64, Kind.BOOL: torch.boo
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("same", "broadcast", "to_float", "to_int", "to_bool"), lambda x: x),
     "power": torch.pow,
+    "inverse": torch.reciprocal,
     "equal": torch.eq,
     "both": torch.logical_and,
     "either": torch.logical_or,
