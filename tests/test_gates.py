@@ -20,7 +20,7 @@ from kernelgen.runtime import gate
 from tests.processes import ROOT, run_python, start_python
 
 BELOW_TEN = Requirement("ROCm", below="10", reason="it removed what the sort calls")
-ONE_VARIANT = Request(optimizers=["sgd"], weights_dtypes=["fp32"])
+ONE_VARIANT = Request(operators=["embedding"], optimizers=["sgd"], weights_dtypes=["fp32"])
 
 
 @pytest.fixture(autouse=True)

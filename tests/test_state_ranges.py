@@ -24,7 +24,7 @@ def refused(optimizer, dtype):
 @pytest.mark.parametrize("optimizer", BUILT_IN, ids=lambda each: each.name)
 def test_only_sums_of_squares_are_refused_and_only_in_fp16(optimizer):
     name, squares = optimizer.name, set()
-    if "Adam" in name or "LAMB" in name:
+    if "Adam" in name or "LAMB" in name or name == "RMSprop":
         squares = {"momentum2"}
     elif "Adagrad" in name or "RMSprop" in name:
         squares = {"momentum1"}

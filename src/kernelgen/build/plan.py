@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelgen.build.rendering import render_backends, render_variants
 from kernelgen.build.request import Request
 from kernelgen.build.unit import digest
 from kernelgen.genscript.ascend.chips import LaunchTarget
@@ -18,13 +19,7 @@ from kernelgen.genscript.manifest import MANIFEST, Listing, Manifest
 from kernelgen.genscript.operators import find_operator, operator_names
 from kernelgen.genscript.optimizers import BUILT_IN
 from kernelgen.genscript.output import Files, included_headers, is_generated, rendered_from
-from kernelgen.genscript.render import (
-    render_header,
-    render_indexes,
-    render_launcher,
-    render_root,
-    render_variant,
-)
+from kernelgen.genscript.render import render_indexes, render_launcher, render_root
 from kernelgen.genscript.selectors import parse_selector, selector_of
 from kernelgen.genscript.variant import Operator, Variant
 
@@ -40,13 +35,17 @@ def make_plan(request: Request, folder: Path) -> Plan:
     manifest, variants, chip = Manifest.read(folder), request.variants(), request.launch_target()
     files, earlier, outdated = render_root(), manifest.files, []
     whole = [] if request.names_variants else [operator.name for operator in variants]
-    for backend in request.chosen_backends():
+    wanted = {
+        backend: [x for each in variants if backend in each.backends for x in variants[each]]
+        for backend in request.chosen_backends()
+    }
+    for backend, texts in render_backends(wanted).items():
         manifest.add_backend(backend, request.named_targets(backend))
         part = _BackendPlan(backend, folder, manifest.variants[backend.name], chip)
-        served = {each: chosen for each, chosen in variants.items() if backend in each.backends}
-        for chosen in served.values():
-            for variant in chosen:
-                part.add(variant)
+        served = [each for each in variants if backend in each.backends]
+        part.files |= texts
+        for variant in wanted[backend]:
+            part.add(variant)
         part.adopt_unlisted()
         earlier |= manifest.files | part.files_of(whole)
         operators = {*(each.name for each in served), *map(_operator_of, part.listed)}
@@ -74,12 +73,13 @@ class _BackendPlan:
         self._digests: dict[tuple[str, ...], str] = {}
 
     def add(self, variant: Variant) -> None:
+        """Its source, binding and header are among the files already."""
         backend, name = self.backend, f"{variant.operator}.{variant.name}"
-        render_variant(variant, backend, self.files)
         source = f"{variant.folder(backend)}/{variant.source_name(backend)}"
-        header, chip = render_header(variant, backend), self._chip_for(name)
+        header = [f"{variant.folder(backend)}/{variant.name}.h"] * variant.is_compiled(backend)
+        chip = self._chip_for(name)
         launcher = render_launcher(variant, backend, chip) if chip else {}
-        self.files |= header | launcher
+        self.files |= launcher
         includes = tuple(sorted(self._includes_of(source)))
         if includes not in self._digests:
             self._digests[includes] = self._digest_of(includes)
@@ -139,7 +139,9 @@ class _BackendPlan:
         for name in names:
             if selector := self.listed[name].selector:
                 with suppress(SpecError):  # the generator no longer has it
-                    self.add(parse_selector(selector, BUILT_IN))
+                    variant = parse_selector(selector, BUILT_IN)
+                    render_variants([variant], self.backend, self.files)
+                    self.add(variant)
                 if name not in self.rendered:
                     del self.listed[name]
 
