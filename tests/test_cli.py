@@ -25,8 +25,9 @@ def contents(folder):
 
 def test_render_needs_no_torch_or_compiler_and_gives_the_same_bytes(tmp_path):
     script = "import sys; sys.modules['torch'] = None; from kernelgen.cli import main; main()"
-    for seed in ("1", "2"):
-        run_python("-c", script, "render", "--out", tmp_path / seed, PYTHONHASHSEED=seed, PATH="")
+    on_one_core = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); " + script
+    for seed, each in ("1", script), ("2", on_one_core):
+        run_python("-c", each, "render", "--out", tmp_path / seed, PYTHONHASHSEED=seed, PATH="")
     files = contents(tmp_path / "1")
     assert files == contents(tmp_path / "2")
     assert {"cpu/embedding/sort.cpp", "cuda/embedding/update_adam_fp16.cu"} <= files.keys()

@@ -28,7 +28,7 @@ def render_variants(variants: Sequence[Variant], backend: Backend, files: Files)
 def render_backends(wanted: Mapping[Backend, Sequence[Variant]]) -> dict[Backend, Files]:
     workers = min(len(wanted), len(os.sched_getaffinity(0)))
     is_small = sum(map(len, wanted.values())) < _WORTH_PROCESSES
-    if workers < 2 or is_small or "torch" in sys.modules:  # its threads make a fork unsafe
+    if workers < 2 or is_small or sys.modules.get("torch"):  # its threads make a fork unsafe
         return {backend: render_variants(each, backend, {}) for backend, each in wanted.items()}
     forking = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(workers, forking, _jobs.extend, (wanted.items(),)) as pool:
