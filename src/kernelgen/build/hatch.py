@@ -80,7 +80,8 @@ def _files_in(folder: Path) -> list[str]:
 
 
 def _refuse_foreign(folder: Path) -> None:
-    shown = [name for name in _files_in(folder) if not name.startswith(".")]
+    """A README or a hidden file may keep the empty folder in a repository."""
+    shown = [name for name in _files_in(folder) if not name.startswith((".", "README"))]
     if shown and not is_generated(folder / "__init__.py"):
         raise KernelgenError(
             f"the kernels go into {folder}, which holds the project's own {shown[0]}. Rename that "
