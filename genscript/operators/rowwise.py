@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from kernelgen.genscript.arguments import Access, Argument, Entry, Limit, Scalar, Tensor
-from kernelgen.genscript.dtypes import BOOL, FLOATS, FP32, INDICES, INT8, INT64, UINT8, DType
+from kernelgen.genscript.dtypes import BF16, BOOL, FLOATS, FP32, INDICES, INT8, INT64, UINT8, DType
 from kernelgen.genscript.errors import SpecError
 from kernelgen.genscript.faults import FAULT_ARGUMENT, FaultCodes
 from kernelgen.genscript.hashing import hash_spec
-from kernelgen.genscript.row_operators import BUILT_IN
+from kernelgen.genscript.row_operators import BUILT_IN, gated_rms_norm
 from kernelgen.genscript.rules.expressions import Rank
 from kernelgen.genscript.rules.model import identifier
 from kernelgen.genscript.rules.row_spec import Form, Input, Kernel, Key, Output, Role, RowSpec
@@ -286,16 +286,18 @@ def variant_named(name: str, forms: Sequence[RowOperator] = ()) -> Variant:
     raise SpecError(f"{name!r} is no form of a known row operator, with a type for each tensor")
 
 
-def is_prebuilt(variant: Variant) -> bool:
+@cache
+def _switched_norm() -> Variant:
     """The norm that `switch_transformers` calls for a model in bf16."""
-    return variant.name.startswith("gated_rms_norm") and variant.name.endswith("_bf16_bf16_bf16")
+    usual = RowOperator.of(RowSpec(gated_rms_norm), (True, False))  # norm first, with a weight
+    return RowKernels(usual, (BF16,) * 3)
 
 
 OPERATOR = Operator(
     "rowwise",
     "Norms, activations, losses and quantizers over rows, with derived gradients.",
     variants,
-    is_prebuilt=is_prebuilt,
+    is_prebuilt=lambda variant: variant == _switched_norm(),
     variant_named=variant_named,
     for_spec=for_spec,
 )
