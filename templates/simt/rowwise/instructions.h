@@ -1,7 +1,7 @@
-// What NVIDIA's GPUs do in one instruction, with the plain way for the others. A kernel that reads
-// two bytes for each element has time for only about twenty instructions.
+// The quickest forms of a row operator's functions. A kernel that reads two bytes for each element
+// has time for only about twenty instructions.
 #pragma once
-#include "simt/floats.h"
+#include "simt/instructions.h"
 #include "common/rowwise/elements.h"
 
 namespace kernelgen {
@@ -17,24 +17,9 @@ KERNELGEN_INLINE T quick_logarithm(T a) {
   return logarithm(a);
 }
 
-KERNELGEN_INLINE float quick_larger(float a, float b) {
-#if __CUDA_ARCH__ >= 800
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-#else
-  return larger(a, b);
-#endif
-}
-
 // For a term of a sum that has a term of 1. Its error grows only as it shrinks.
 KERNELGEN_INLINE float exponential_below_one(float power) {
-  float value = power * float(M_LOG2E);
-#if __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-#else
-  return exp2f(value);
-#endif
+  return quick_exp2(power * float(M_LOG2E));
 }
 
 // Within a unit in the last place. What would be subnormal may become 0.

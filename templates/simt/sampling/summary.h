@@ -1,5 +1,6 @@
 // The first pass: the whole GPU reads the batch once, and summarizes each tile.
 #pragma once
+#include "simt/instructions.h"
 #include "simt/overlap.h"
 #include "simt/sampling/chunk.h"
 
@@ -11,24 +12,6 @@ constexpr int64_t kCachedBytes = 32 << 20;  // a larger batch streams faster if 
 
 // Without them the first pass is a third of the arithmetic, which shows on 16-bit rows.
 KERNELGEN_INLINE bool needs_weights(const Rule& rule) { return rule.top_k == 0 || rule.joint; }
-
-KERNELGEN_INLINE float quick_larger(float a, float b) {
-#if __CUDA_ARCH__ >= 800
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-#else
-  return larger(a, b);
-#endif
-}
-
-KERNELGEN_INLINE float quick_exp2(float value) {
-#if __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-#else
-  return exp2f(value);
-#endif
-}
 
 // What the first pass learns of a tile. Logits are weighed against the tile's own top, and
 // probabilities are summed as they are. A tile with a bad value has an infinite top.
