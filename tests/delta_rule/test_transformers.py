@@ -149,6 +149,17 @@ def test_a_layer_whose_forward_was_wrapped_is_switched_too():
     assert decode.call_count == 2
 
 
+@pytest.mark.parametrize("name", ["cache", "cache_params"])
+@torch.no_grad()
+def test_a_second_switch_still_finds_the_cache(name):
+    model, hidden = example.tiny_model(), torch.randn(2, 6, 64)
+    layer, cache = model.model.layers[0].linear_attn, transformers.DynamicCache(config=model.config)
+    expected = layer(hidden)
+    with delta_rule.switch_transformers(model), delta_rule.switch_transformers(model):
+        pieces = [layer(each, **{name: cache}) for each in hidden.split([5, 1], dim=1)]
+    assert_within(torch.cat(pieces, dim=1), expected, 2e-5)
+
+
 def test_a_model_without_the_rule_is_refused():
     with pytest.raises(ValueError, match="Linear has no gated delta rule"):
         delta_rule.switch_transformers(torch.nn.Linear(2, 2))

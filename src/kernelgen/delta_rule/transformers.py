@@ -42,11 +42,10 @@ KNOWN_RELEASES = {f"5.{minor}" for minor in range(17, 28)}
 
 def _whole_forward(kind: Any, home: Any) -> Callable[..., Tensor]:
     project, own_forward = _PROJECTIONS[kind.__name__], kind.forward
-    cache_name = list(signature(own_forward).parameters)[2]
 
     def forward(layer: Any, hidden_states: Tensor, *rest: Any, **options: Any) -> Any:
-        given = dict(zip((cache_name, "attention_mask"), rest, strict=False)) | options
-        cache = given.get(cache_name, given.get("cache_params"))  # its name in 5.17
+        given = dict(zip(("cache", "attention_mask"), rest, strict=False)) | options
+        cache = given.get("cache", given.get("cache_params"))  # its name before 5.24
         if not is_usual(layer, cache):
             return own_forward(layer, hidden_states, *rest, **options)
         hidden = home.apply_mask_to_padding_states(hidden_states, given.get("attention_mask"))
