@@ -91,6 +91,41 @@ def test_processors_criteria_and_streamers_see_what_they_did():
     streamer.end.assert_called_once()
 
 
+def tiny_tokenizer():
+    from tokenizers import Tokenizer, decoders, models
+
+    words = {word: token for token, word in enumerate([*"abcdef", *map(chr, range(256, 453))])}
+    tokenizer = Tokenizer(models.BPE(words, []))
+    tokenizer.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="a")
+
+
+@pytest.mark.parametrize("is_in_config", [False, True])
+def test_stop_strings_stop_where_they_did(is_in_config):
+    model, prompt, tokenizer = tiny_model(), prompts()[:1], tiny_tokenizer()
+    settings = {"max_new_tokens": 9, "repetition_penalty": 9.0, "tokenizer": tokenizer}
+    stop = tokenizer.convert_ids_to_tokens(model.generate(prompt, **settings)[0, 6].item())
+    if is_in_config:
+        model.generation_config.stop_strings = [stop]
+    else:
+        settings["stop_strings"] = [stop]
+    expected = model.generate(prompt, **settings)
+    assert expected.shape[1] <= 7
+    assert torch.equal(sampling.switch_transformers(model).generate(prompt, **settings), expected)
+
+
+def test_the_ranks_of_a_sharded_model_finish_together():
+    model = sampling.switch_transformers(tiny_model())
+    with (
+        patch.multiple(torch.distributed, is_initialized=lambda: True, get_world_size=lambda: 2),
+        patch("transformers.generation.utils.is_fsdp_managed_module", return_value=True),
+        patch.object(type(model), "_sample") as loop,
+    ):
+        model.generate(prompts(), max_new_tokens=1)
+        model.generate(prompts(), max_new_tokens=1, synced_gpus=False)
+    assert [call.kwargs["synced_gpus"] for call in loop.call_args_list] == [True, False]
+
+
 def test_other_kinds_of_search_run_as_before():
     plain, prompt = tiny_model(), prompts()[:1]
     model = copy.deepcopy(sampling.switch_transformers(copy.deepcopy(plain)))
@@ -103,8 +138,23 @@ def test_other_kinds_of_search_run_as_before():
 
 
 def test_what_cannot_be_honoured_is_refused():
-    with pytest.raises(TypeError, match="transformers model"):
-        sampling.switch_transformers(torch.nn.Linear(1, 1))
+    for other in torch.nn.Linear(1, 1), torch.compile(tiny_model(), backend="eager"):
+        with pytest.raises(TypeError, match="transformers model"):
+            sampling.switch_transformers(other)
     model = sampling.switch_transformers(tiny_model())
+    for special in {"cache_implementation": "paged"}, {"token_healing": True}:
+        with pytest.raises(ValueError, match="seed needs plain sampling"):
+            model.generate(prompts(), **special, seed=1)
     with pytest.raises(ValueError, match="logit_bias precedes the filters"):
         model.generate(prompts(), **SETTINGS[3], logit_bias={1: 1}, max_new_tokens=1)
+
+
+def test_beams_that_only_a_wrapped_model_asks_for_are_refused():
+    class Wrapper:
+        generation_config = transformers.GenerationConfig()
+
+        def generate(self, *values, **settings):
+            return tiny_model().generate(*values, **settings, num_beams=2, max_new_tokens=2)
+
+    with pytest.raises(ValueError, match="chose beam_search"):
+        sampling.switch_transformers(Wrapper()).generate(prompts())

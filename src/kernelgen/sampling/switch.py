@@ -5,10 +5,11 @@ import inspect
 import math
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from kernelgen.sampling.faults import check
 from kernelgen.sampling.fused import sample
@@ -33,9 +34,10 @@ _FUSED = (
 def switch_transformers(model: Model) -> Model:
     """Make `model.generate` sample, or decode greedily, with `sample`.
 
-    Beam search and assisted generation run as before. `del model.generate` switches back.
+    Beam search, assisted generation, token healing and a paged cache run as before.
+    `del model.generate` switches back.
     """
-    if not callable(getattr(model, "generate", None)) or not hasattr(model, "generation_config"):
+    if not hasattr(type(model), "generate") or not hasattr(model, "generation_config"):
         raise TypeError(f"model must be a transformers model that can generate, got {type(model)}")
     earlier = vars(model).get("generate")
     if getattr(earlier, "func", None) is not _generate:
@@ -46,6 +48,8 @@ def switch_transformers(model: Model) -> Model:
 
 
 def _generate(model: Any, /, *values: Any, **given: Any) -> Any:
+    from transformers import StopStringCriteria
+
     generate = partial(type(model).generate, model, *values)
     options = {name: given.pop(name) for name in _OPTIONS if name in given}
     options = {name: option for name, option in options.items() if option is not None}
@@ -53,17 +57,36 @@ def _generate(model: Any, /, *values: Any, **given: Any) -> Any:
     config = copy.deepcopy(named.get("generation_config") or model.generation_config)
     config.update(**model.generation_config.to_dict(), defaults_only=True)
     config.update(**given)
-    if named.get("custom_generate") or not _draws_singly(config, named.get("assistant_model")):
+    # A paged cache never reaches a custom loop, and with one `generate` cannot heal tokens.
+    is_special = config.token_healing or given.get("cache_implementation") == "paged"
+    is_plain = not is_special and _draws_singly(config, named.get("assistant_model"))
+    if named.get("custom_generate") or not is_plain:
         if options:
             raise ValueError(f"{min(options)} needs plain sampling or greedy decoding")
         return generate(**given)
     # `generate` keeps these from a loop that is not its own.
-    for_loop = {name: named[name] for name in ("streamer", "synced_gpus") if name in named}
+    streamer, synced_gpus, tokenizer = map(named.get, ("streamer", "synced_gpus", "tokenizer"))
+    stops = []
+    if config.stop_strings is not None and tokenizer is not None:
+        stops.append(StopStringCriteria(tokenizer, config.stop_strings))
+        given["stop_strings"] = None
 
     def decode(model: Any, input_ids: Tensor, **prepared: Any) -> Any:
-        return _decode(model, input_ids, options, **prepared, **for_loop)
+        criteria = prepared["stopping_criteria"]
+        prepared["stopping_criteria"] = type(criteria)([*criteria, *stops])
+        synced = _is_sharded(model) if synced_gpus is None else synced_gpus
+        return _decode(model, input_ids, options, **prepared, streamer=streamer, synced_gpus=synced)
 
     return generate(**given | {"custom_generate": decode})
+
+
+def _is_sharded(model: Any) -> bool:
+    """Then a rank that has finished must keep running the model, or the others wait for ever."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return False
+    theirs = import_module("transformers.generation.utils")
+    is_managed = theirs.is_deepspeed_zero3_enabled() or theirs.is_fsdp_managed_module(model)
+    return is_managed and distributed.get_world_size() > 1
 
 
 def _draws_singly(config: Any, assistant: Any) -> bool:
@@ -82,6 +105,9 @@ def _decode(
     """The model's own greedy loop runs, and is shown the drawn token as the only choice."""
     from transformers.generation.utils import GENERATION_MODES_MAPPING
 
+    if not _draws_singly(generation_config, None):  # A wrapper's inner model has its own config.
+        mode = generation_config.get_generation_mode().value
+        raise ValueError(f"the model chose {mode} by itself: pass its settings to generate by name")
     config = copy.copy(generation_config)
     config.do_sample = config.output_scores = False
     step = _Step(logits_processor, generation_config, input_ids.shape[1], options)
