@@ -30,6 +30,14 @@ def test_the_output_follows_the_target(device, draws, is_certain):
             assert_drawn_from(column, target[place])
 
 
+def test_the_drafter_may_share_the_seed(device, draws):
+    draft, target = torch.tensor([[0.5, 0.5], [0.25, 0.75]], device=device)
+    draft, targets, seeds = draft.expand(draws, 1, 2), target.expand(draws, 2, 2), {"seed": 5}
+    ids = sampling.sampling_from_probs(draft[:, 0], **seeds)[:, None]
+    tokens = sampling.chain_speculative_sampling(draft, ids, targets, **seeds)[0]
+    assert_drawn_from(tokens[:, 0], target.cpu().double())
+
+
 def test_the_counts_match_the_overlap_of_the_models(hardware):
     rows = 20_000
     inputs, target = chains(rows, 300, hardware)
@@ -109,6 +117,7 @@ def test_compiled(hardware):
 def test_the_fallback(plain_torch):
     for is_certain in False, True:
         test_the_output_follows_the_target(plain_torch, 1000, is_certain)
+    test_the_drafter_may_share_the_seed(plain_torch, 1000)
     test_refusals_padding_and_totals(plain_torch)
     test_no_drafts_and_no_rows(plain_torch)
     for case in test_bad_data_raises.pytestmark[0].args[1]:

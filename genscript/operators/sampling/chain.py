@@ -35,6 +35,8 @@ class ChainSampler(Variant):
     fault_codes = ChainFault
     # So much of the target stays, in case rounding refused a draft that has no less of any token.
     trace = 2.0**-40
+    # Mixed into the key, or a drafter with the same seed and offset would sway the verdicts.
+    salt = -2  # no token, tile or place has this number
 
     @property
     def name(self) -> str:

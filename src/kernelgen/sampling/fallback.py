@@ -186,7 +186,7 @@ def verify_chain(**call: Any) -> None:
     at = ids.where(is_token, 0)[..., None]
     draft = call["draft_probs"]
     draft = torch.zeros_like(target[:, 1:]).scatter_(2, at, 1) if draft is None else draft.float()
-    uniform = _uniform(_keys(call, chains), drafts + size)
+    uniform = _uniform(_mix(_keys(call, chains), ChainSampler.salt), drafts + size)
     wanted, offered = target.gather(2, at)[..., 0], draft.gather(2, at)[..., 0]
     is_accepted = is_token & (offered >= 0) & (uniform[:, :drafts] * offered < wanted)
     is_accepted &= wanted < math.inf
