@@ -39,12 +39,7 @@ def layer_norm(
     x: Rows, weight: Columns | None = None, bias: Columns | None = None, eps: float = 1e-5
 ) -> Value:
     """Each row with a mean of 0 and a variance of 1, times `weight`, plus `bias`."""
-    centred = x - spec.mean(x)
-    scale = spec.rsqrt(spec.mean(centred * centred) + eps)
-    y = centred * scale
-    # In the derived gradient one sum waits for the other, which costs a pass.
-    y = spec.with_gradient(y, {x: lambda d: scale * (d - spec.mean(d) - y * spec.mean(d * y))})
-    scaled = y if weight is None else y * weight
+    scaled = rms_norm(x - spec.mean(x), weight, eps)
     return scaled if bias is None else scaled + bias
 
 
