@@ -13,7 +13,7 @@ from kernelgen.genscript.operators.quantized import QuantizedLookup
 from kernelgen.genscript.row_formats import format_named
 from kernelgen.genscript.signatures import Named, Option, Signature, TypeOf
 
-DETAILS = Text("details", doc="a line for each subject of a fault, of tab-separated `word=value`")
+DETAILS = Text("details", doc="for each subject of a fault, its pairs of `word=value`")
 
 _BATCH = ("indices", "offsets", "sample_weights", "output")
 _OWN = (

@@ -53,11 +53,11 @@ inline float real_in(int64_t value) {
   return real;
 }
 
-// `details` has a line for each subject, of `word=value` pairs between tabs.
+// Unit separators divide `details` into subjects, and tabs divide those into `word=value` pairs.
 inline std::string detail(const std::string& details, int64_t subject, const std::string& word) {
   std::istringstream lines(details);
   std::string line, pair;
-  while (subject-- >= 0) std::getline(lines, line);
+  while (subject-- >= 0) std::getline(lines, line, '\x1f');
   for (std::istringstream pairs(line); std::getline(pairs, pair, '\t');) {
     if (pair.rfind(word + "=", 0) == 0) return pair.substr(word.size() + 1);
   }

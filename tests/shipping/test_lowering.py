@@ -74,6 +74,8 @@ def lowered_for_any_batch(module, inputs):
     shapes = [{0: torch.export.Dim.AUTO}] * len(inputs)
     launches = lowered(torch.export.export(module, inputs, dynamic_shapes=shapes))
     assert "shipped_" in launches.code and "embedding_bags" not in launches.code
+    texts = [x for node in launches.graph.nodes for x in node.args if isinstance(x, str)]
+    assert "\n" not in "".join(texts)  # on a GPU, Inductor copies them into comments
     return launches
 
 

@@ -13,6 +13,9 @@ from kernelgen.runtime.operators import SIGNATURES, define_operator, last_failur
 from kernelgen.runtime.shapes import Shapes, chosen_by
 from kernelgen.tables.forward import ForwardPass
 
+# Inductor copies a call's arguments into a comment of its code, which a line end would break.
+_BETWEEN_SUBJECTS = "\x1f"
+
 
 class _Shown(str):
     """A value that is already spelled as a message shows it."""
@@ -22,13 +25,15 @@ class _Shown(str):
 
 def details_of(forward: ForwardPass) -> str:
     lines = ((f"{word}={value!r}" for word, value in each.items()) for each in forward.details)
-    return "\n".join(map("\t".join, lines))
+    return _BETWEEN_SUBJECTS.join(map("\t".join, lines))
 
 
 @cache
 def _monitor(details: str) -> FaultMonitor:
     def words(subject: int) -> dict[str, str]:
-        pairs = (each.split("=", 1) for each in details.split("\n")[subject].split("\t"))
+        pairs = (
+            each.split("=", 1) for each in details.split(_BETWEEN_SUBJECTS)[subject].split("\t")
+        )
         return {word: _Shown(value) for word, value in pairs}
 
     return FaultMonitor(FaultCode, words)
