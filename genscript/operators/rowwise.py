@@ -24,8 +24,8 @@ INPUT_TYPES = (*FLOATS, *INDICES, INT8, UINT8, BOOL)
 MAX_WIDTH = 2**30
 MAX_COUNTED_WIDTH = 2**24  # `spec.column` is an fp32 number
 
-# What a GPU thread's pieces may take. A kernel that sums over rows runs in fewer threads.
-_REGISTERS, _SUMMING_REGISTERS, _OPERATIONS = 32, 64, 160
+# What a GPU thread's pieces may take: for the rows that it holds, and with its sums over rows.
+_ROW_REGISTERS, _ALL_REGISTERS, _OPERATIONS = 32, 72, 160
 
 _SHAPES = {Role.ROWS: ("rows", "width"), Role.COLUMNS: ("width",), Role.PER_ROW: ("rows",)}
 
@@ -158,11 +158,13 @@ class RowKernels(Variant):
         and a copy of the code.
         """
         held = sum(each.dtypes[0].size for each in entry.tensors if each.name in kernel.rows_read)
-        sums = len(kernel.stores_to("columns"))
-        registers, most = self.lanes * (held / 4 + sums), _SUMMING_REGISTERS if sums else _REGISTERS
-        operations = _count_operations(kernel)
-        fitting = (n for n in (4, 2) if n * registers <= most and n * operations <= _OPERATIONS)
-        return next(fitting, 1)
+        of_rows, of_sums = self.lanes * held // 4, self.lanes * len(kernel.stores_to("columns"))
+        most = min(
+            _ROW_REGISTERS // max(of_rows, 1),
+            _ALL_REGISTERS // max(of_rows + of_sums, 1),
+            _OPERATIONS // max(_count_operations(kernel), 1),
+        )
+        return next((n for n in ((3, 2) if of_sums else (4, 2)) if n <= most), 1)
 
     def resident_blocks(self, kernel: Kernel) -> int:
         """Of the largest size, on one processor. Two leave a thread half the registers."""

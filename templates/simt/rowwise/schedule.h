@@ -1,4 +1,4 @@
-// Chooses how threads share a call's rows, and launches them. The numbers were timed on an H100.
+// Chooses how threads share a call's rows, and launches them. The numbers suit an H100.
 #pragma once
 #include "simt/rowwise/teams.h"
 
