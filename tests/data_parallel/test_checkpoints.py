@@ -69,6 +69,8 @@ def losses(wrapped, model):
     ids=["plain", "ddp", "broadcast", "compiled"],
 )
 def test_a_wrapped_model_resumes(hardware, make, wrap, options):
+    if options and make is virtual and hardware.type != "cpu":
+        pytest.skip("torch broadcasts only states of one device, and the rows' are on the host")
     stopped, resumed = (Model(make, hardware) for _ in range(2))
     first, second, options = wrap(stopped), wrap(resumed), StateDictOptions(**options)
     losses(first, stopped)

@@ -27,7 +27,7 @@ class Layers(nn.Sequential):
         super().__init__(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 1))
         self.to(device, dtype).batch = torch.linspace(-1, 1, 24).view(4, 6).to(device, dtype)
 
-    def forward(self):
+    def forward(self, _=None):
         return super().forward(self.batch).sin().sum()
 
 

@@ -23,7 +23,7 @@ class Model(nn.Module):
         self.ids = torch.arange(6, device=device) % 3
         self.offsets = torch.arange(7, device=device)
 
-    def forward(self):
+    def forward(self, _=None):
         pooled = self.bags(self.ids, self.offsets).to(self.head.weight.dtype)
         return self.head(pooled).float().sin().sum()
 
@@ -36,7 +36,7 @@ class Model(nn.Module):
 
 def train(model, optimizer, steps=1):
     for _ in range(steps):
-        model().backward()
+        model(0).backward()  # on a GPU, torch 2.11's FSDP2 fails without an argument
         optimizer.step()
         optimizer.zero_grad()
 
