@@ -60,7 +60,7 @@ def assert_trains_alike(model, make_optimizer, weighted=False, sizes=None, **com
 def test_inductor_trains_as_eager_does(hardware, graphs):
     if graphs and hardware.type != "cuda":
         pytest.skip("needs CUDA graphs")
-    options = {"triton.cudagraphs": graphs, "cpp.vec_isa_ok": False}  # which compiles sooner
+    options = {"triton.cudagraphs": graphs}
     model, sgd = Model(hardware), lambda bags: optim.SGD(bags, lr=0.1)
     assert_trains_alike(model, sgd, True, backend="inductor", options=options, dynamic=True)
 

@@ -13,7 +13,6 @@ from tests.processes import ROOT, run_python
 from tests.shipping.models import Everything, bad_inputs, error_of, exported, good_inputs
 
 QUICKLY = {
-    "cpp.vec_isa_ok": False,
     "aot_inductor.compile_wrapper_opt_level": "O0",
     "aot_inductor.precompile_headers": False,
 }
