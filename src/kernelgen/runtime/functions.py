@@ -16,6 +16,7 @@ from kernelgen.runtime.operators import (
     last_failure,
 )
 from kernelgen.runtime.shapes import Arguments
+from kernelgen.runtime.streams import keep_for_this_stream
 from kernelgen.torch_compat.tracing import in_forward_mode, is_tracing
 
 # Takes `wanted`, the names of the inputs that need a gradient, then by name the call's arguments
@@ -89,7 +90,9 @@ class Function(Dispatcher):
         assert self._backward is not None
         tensors = dict(zip((*self._tensors, *self._saved), ctx.saved_tensors, strict=True))
         if not is_tracing():
-            _keep_for_this_stream([each for each in tensors.values() if each is not None])
+            kept = [each for each in tensors.values() if each is not None]
+            if kept[0].is_cuda:
+                keep_for_this_stream(kept, kept[0].device)
         wanted = {name for name, is_needed in self.by_name(needs).items() if is_needed}
         results = zip(self.signature.results, incoming, strict=True)
         d_results = {f"d_{result.name}": gradient for result, gradient in results}
@@ -164,11 +167,3 @@ def wants_gradient(tensors: Iterable[object]) -> bool:
             if tensor is not None and getattr(tensor, "requires_grad", False):
                 return True
     return False
-
-
-def _keep_for_this_stream(saved: Sequence[Tensor]) -> None:
-    """Autograd frees saved tensors once backward is queued, and another stream may own them."""
-    if saved[0].is_cuda:
-        stream = torch.cuda.current_stream(saved[0].device)
-        for tensor in saved:
-            tensor.record_stream(stream)

@@ -10,13 +10,11 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from kernelgen.genscript.rules.row_spec import RowSpec
 from kernelgen.runtime.kernel_cache import KernelCache
 from kernelgen.runtime.shapes import Arguments
-from kernelgen.runtime.streams import stream_getter
 from kernelgen.torch_compat.tracing import is_tracing, only_inlined
 
 # Every other name in it starts and ends with an underscore, unlike a parameter's.
@@ -107,10 +105,3 @@ def row_pitch(tensor: Tensor) -> int | None:
         if step != size * next_step:
             return None
     return axes[-1][1] if axes and inner == 1 else None
-
-
-def keep_for_this_stream(tensors: Sequence[Tensor], device: torch.device) -> None:
-    """Autograd frees saved tensors once backward is queued, and another stream may own them."""
-    stream: Any = stream_getter(device)()
-    for tensor in tensors:
-        tensor.record_stream(stream)

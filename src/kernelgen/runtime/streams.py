@@ -35,6 +35,14 @@ def take_over(tensors: Iterable[Tensor], source: torch.Stream, target: torch.Str
         tensor.record_stream(target)
 
 
+def keep_for_this_stream(saved: Iterable[Tensor], device: torch.device) -> None:
+    """Autograd frees saved tensors once backward is queued, and another stream may own them."""
+    stream = stream_getter(device)()
+    assert stream is not None
+    for tensor in saved:
+        tensor.record_stream(stream)
+
+
 class StreamOrder:
     """A context, for use under a lock, whose turns run on the device in order on any streams.
 
