@@ -30,7 +30,7 @@ from kernelgen.genscript.rules.expressions import (
 from kernelgen.genscript.rules.model import PerRow, identifier
 from kernelgen.genscript.rules.naming import name_values
 from kernelgen.genscript.rules.row_spec import Columns, Rows
-from kernelgen.genscript.rules.spell import CPP, ROW_CPP, Speller
+from kernelgen.genscript.rules.spell import ROW_CPP, Speller
 from kernelgen.genscript.rules.spell_triton import ROW_TRITON, TritonSpeller
 from kernelgen.genscript.rules.stages import describe_graph, in_order, never_fused, worth_naming
 from kernelgen.genscript.rules.watching import Vocabulary, mistake_in, watch
@@ -123,11 +123,10 @@ class Processor:
     def counts_columns(self) -> bool:
         return COLUMN in self.names
 
-    def speller(self, has_quick_functions: bool) -> Speller:
-        """For C++. A CPU has forms of these functions that take a whole vector at once."""
-        plain = {"exp": CPP.formats["exp"], "log": CPP.formats["log"]}
-        formats = {**ROW_CPP.formats, **({} if has_quick_functions else plain)}
-        formats |= {"logits": "logits", "width": "args.vocabulary"}
+    @property
+    def speller(self) -> Speller:
+        """For C++."""
+        formats = {**ROW_CPP.formats, "logits": "logits", "width": "args.vocabulary"}
         return Speller(self, replace(ROW_CPP, formats=formats))
 
     @property
