@@ -145,13 +145,18 @@ def render_launcher(variant: Variant, backend: Backend, target: LaunchTarget) ->
     }
 
 
+def header_path(variant: Variant, backend: Backend) -> str | None:
+    """Only a variant that is compiled into a library has a header."""
+    return f"{variant.folder(backend)}/{variant.name}.h" if variant.is_compiled(backend) else None
+
+
 def render_header(variant: Variant, backend: Backend) -> Files:
-    """What a C or C++ program includes, if the variant is compiled into a library."""
-    if not variant.is_compiled(backend):
+    """What a C or C++ program includes."""
+    if (path := header_path(variant, backend)) is None:
         return {}
     header = Header(variant, backend)
     text = render_template("c/header.h.j2", variant.origin, header=header, backend=backend)
-    return {f"{variant.folder(backend)}/{variant.name}.h": text}
+    return {path: text}
 
 
 def render_root() -> Files:

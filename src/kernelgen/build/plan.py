@@ -19,7 +19,7 @@ from kernelgen.genscript.manifest import MANIFEST, Listing, Manifest
 from kernelgen.genscript.operators import find_operator, operator_names
 from kernelgen.genscript.optimizers import BUILT_IN
 from kernelgen.genscript.output import Files, included_headers, is_generated, rendered_from
-from kernelgen.genscript.render import render_indexes, render_launcher, render_root
+from kernelgen.genscript.render import header_path, render_indexes, render_launcher, render_root
 from kernelgen.genscript.selectors import parse_selector, selector_of
 from kernelgen.genscript.variant import Operator, Variant
 
@@ -76,8 +76,8 @@ class _BackendPlan:
         """Its source, binding and header are among the files already."""
         backend, name = self.backend, f"{variant.operator}.{variant.name}"
         source = f"{variant.folder(backend)}/{variant.source_name(backend)}"
-        header = [f"{variant.folder(backend)}/{variant.name}.h"] * variant.is_compiled(backend)
-        chip = self._chip_for(name)
+        binding = f"{variant.folder(backend)}/{variant.name}.py"
+        header, chip = header_path(variant, backend), self._chip_for(name)
         launcher = render_launcher(variant, backend, chip) if chip else {}
         self.files |= launcher
         includes = tuple(sorted(self._includes_of(source)))
@@ -87,9 +87,9 @@ class _BackendPlan:
         self.rendered.add(name)
         self.listed[name] = Listing(
             source=source,
-            files=[source, f"{variant.folder(backend)}/{variant.name}.py", *header, *launcher],
+            files=[source, binding, *filter(None, [header]), *launcher],
             selector=selector_of(variant) if variant.is_built_in else None,
-            header=next(iter(header), None),
+            header=header,
             targets=targets,
             includes=includes,
             includes_digest=self._digests[includes],
